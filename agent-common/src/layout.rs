@@ -1,0 +1,163 @@
+//! Map entries and ring records.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::arch::Registers;
+
+/// The longest path that `execve` takes.
+pub const MAX_PATH: usize = 4096;
+/// Argument bytes recorded for a launch. A longer command line is marked as cut.
+pub const MAX_ARGUMENTS: usize = 16 * 1024;
+/// Bytes of a held read that travel with its record, in case the reader's memory is out of reach.
+pub const SAMPLE: usize = 512;
+
+/// Member offsets in the running kernel, taken from its BTF at load time.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Offsets {
+    pub task_files: u32,
+    pub task_mm: u32,
+    pub task_real_parent: u32,
+    pub task_start_boottime: u32,
+    pub task_tgid: u32,
+    pub files_fdt: u32,
+    pub fdtable_fd: u32,
+    pub fdtable_max_fds: u32,
+    pub file_inode: u32,
+    pub file_private_data: u32,
+    pub inode_ino: u32,
+    pub inode_mode: u32,
+    pub inode_sb: u32,
+    pub sb_dev: u32,
+    pub socket_sk: u32,
+    pub socket_type: u32,
+    pub sock_family: u32,
+    pub mm_arg_start: u32,
+    pub mm_arg_end: u32,
+    pub binprm_filename: u32,
+    pub binprm_interp: u32,
+}
+
+/// A pipe or socket, as the kernel names it. All zero for a descriptor that is neither.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Inode {
+    pub number: u64,
+    /// In the kernel's own encoding: the major number above 20 bits of minor.
+    pub device: u64,
+}
+
+/// The stdio gate's state for one channel, keyed by the inode of its stdin.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Channel {
+    /// Non-zero once the worker relays it. It is never held again.
+    pub spliced: u32,
+    /// Non-zero once something other than blanks was read.
+    pub begun: u32,
+    /// Non-zero if the last read did not end with a newline.
+    pub inside_line: u32,
+    pub holds: u32,
+    pub bytes_read: u64,
+}
+
+/// What the policy asks of the probes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Settings {
+    /// Non-zero if any rule enforces.
+    pub enforcing: u32,
+    /// Non-zero to hold every launch that has a channel, whatever its name.
+    pub hold_every_channel: u32,
+}
+
+/// Values of the `SUSPECTS` map: when a launch with that base name is held.
+pub mod suspect {
+    pub const WITH_CHANNEL: u32 = 1;
+    pub const ALWAYS: u32 = 2;
+}
+
+/// Indices of the `LAPSES` map, which counts what the probes failed to do.
+pub mod lapse {
+    pub const CHANNEL_TABLE_FULL: u32 = 0;
+    pub const LAUNCH_LOST: u32 = 1;
+    pub const HOLD_LOST: u32 = 2;
+    pub const COUNT: u32 = 3;
+}
+
+/// One `execve`. The path and then the NUL-separated arguments follow it in the ring.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Launch {
+    pub stdin: Inode,
+    pub stdout: Inode,
+    /// When the process was forked, in nanoseconds since boot. It tells a reused pid apart.
+    pub started: u64,
+    pub pid: u32,
+    pub uid: u32,
+    pub path_length: u32,
+    pub arguments_length: u32,
+    pub flags: u32,
+    pub padding: u32,
+}
+
+impl Launch {
+    /// The process is stopped before its first instruction.
+    pub const HELD: u32 = 1;
+    /// The path names a script, so the arguments begin with those of its interpreter.
+    pub const SCRIPT: u32 = 2;
+    /// The arguments are incomplete.
+    pub const CUT: u32 = 4;
+}
+
+/// A thread that was stopped on its way out of a watched syscall.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Hold {
+    pub registers: Registers,
+    /// The channel that was read. Zero for a wait.
+    pub channel: Inode,
+    pub pid: u32,
+    pub tid: u32,
+    /// For a wait: the child that was reported stopped, as the waiter numbers it.
+    pub child: u32,
+    pub sample_length: u32,
+    pub sample: [u8; SAMPLE],
+}
+
+/// FNV-1a of a path's base name, fed a byte at a time. It keys the `SUSPECTS` map.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct NameHash(pub u64);
+
+impl NameHash {
+    pub const START: Self = Self(0xcbf2_9ce4_8422_2325);
+
+    #[inline(always)]
+    #[must_use]
+    pub fn step(self, byte: u8) -> Self {
+        match byte {
+            b'/' => Self::START,
+            _ => Self((self.0 ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)),
+        }
+    }
+
+    pub fn of(path: &str) -> u64 {
+        path.bytes().fold(Self::START, Self::step).0
+    }
+}
+
+const _: () = assert!(size_of::<Launch>() == 64 && size_of::<Hold>() == 200 + SAMPLE);
+
+#[cfg(feature = "user")]
+#[allow(unsafe_code)]
+mod loader {
+    // SAFETY: each type derives `bytemuck::Pod`, which proves what `aya::Pod` asks for.
+    unsafe impl aya::Pod for super::Offsets {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for super::Inode {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for super::Channel {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for super::Settings {}
+}

@@ -1,0 +1,12 @@
+//! What crosses the kernel boundary: map entries, ring records and register layouts.
+//!
+//! Every struct spells out its padding. `bytemuck::Pod` refuses to compile otherwise, so no
+//! uninitialised kernel byte reaches userspace.
+
+#![no_std]
+
+pub mod arch;
+mod layout;
+pub mod scan;
+
+pub use layout::*;

@@ -1,0 +1,179 @@
+//! The stdio gate's first look at a read: is it worth stopping the reader for?
+//!
+//! This only spares bystanders a stop. Whether the bytes are MCP is decided in userspace.
+
+use crate::Channel;
+
+/// Bytes of one read that are looked at while a channel is young.
+pub const WINDOW: usize = 4096;
+/// A channel is young until this much was read from it.
+const YOUNG_BYTES: u64 = 16 * 1024;
+/// Bytes looked at afterwards, and only in reads that begin with `{`.
+const LATE_WINDOW: usize = 512;
+/// A read shorter than this cannot show a method name. bash reads one byte at a time.
+const TINY_READ: u64 = 16;
+/// How often one channel's reader may be stopped over a tiny read, and in all.
+const MAX_TINY_HOLDS: u32 = 4;
+const MAX_HOLDS: u32 = 32;
+/// How far after `"method"` its value is looked for.
+const METHOD_REACH: u32 = 24;
+
+/// The state of a scan over one read.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scan {
+    /// The last eight bytes, the newest lowest.
+    recent: u64,
+    /// Bytes left in which a method's name may appear.
+    reach: u32,
+    /// The first byte that is not blank, or zero.
+    first: u8,
+    /// A newline followed `first`.
+    closed: bool,
+    /// Something that MCP says, and little else does, went by.
+    signature: bool,
+}
+
+impl Scan {
+    #[inline(always)]
+    pub fn step(&mut self, byte: u8) {
+        self.recent = self.recent << 8 | u64::from(byte);
+        if self.first == 0 {
+            // The bytes of a byte-order mark count as blanks.
+            if !matches!(byte, b' ' | b'\t' | b'\r' | b'\n' | 0xef | 0xbb | 0xbf) {
+                self.first = if byte == 0 { b'?' } else { byte };
+            }
+        } else if byte == b'\n' {
+            self.closed = true;
+        }
+        if self.ends_with(b"\"method\"") {
+            self.reach = METHOD_REACH;
+        } else if self.reach > 0 {
+            self.reach -= 1;
+            self.signature |= byte == b'\\' || (byte == b'/' && self.ends_mcp_namespace());
+        }
+        // `protocolVersion`, and escaped lower-case letters, which only serve to hide a key.
+        self.signature |=
+            self.ends_with(b"colVersi") || self.ends_with(b"\\u006") || self.ends_with(b"\\u007");
+    }
+
+    #[inline(always)]
+    fn ends_mcp_namespace(&self) -> bool {
+        self.ends_with(b"\"tools/")
+            || self.ends_with(b"sources/")
+            || self.ends_with(b"prompts/")
+            || self.ends_with(b"\"server/")
+            || self.ends_with(b"\"tasks/")
+            || self.ends_with(b"pletion/")
+            || self.ends_with(b"iptions/")
+            || self.ends_with(b"skills/")
+    }
+
+    #[inline(always)]
+    fn ends_with<const N: usize>(&self, text: &[u8; N]) -> bool {
+        let mut word = 0;
+        let mut index = 0;
+        while index < N {
+            word = word << 8 | u64::from(text[index]);
+            index += 1;
+        }
+        self.recent & (u64::MAX >> (64 - 8 * N)) == word
+    }
+}
+
+impl Channel {
+    /// How many bytes of a read that begins with `first` to scan.
+    #[inline(always)]
+    pub fn window(&self, first: u8) -> usize {
+        if self.begun == 0 || self.bytes_read < YOUNG_BYTES {
+            WINDOW
+        } else if first == b'{' {
+            LATE_WINDOW
+        } else {
+            0
+        }
+    }
+
+    /// Records a scanned read of `length` bytes, and says whether to hold its reader.
+    #[inline(always)]
+    pub fn after_read(&mut self, scan: &Scan, length: u64) -> bool {
+        // A line that opens like JSON but is not all there may yet turn out to be anything.
+        let open = !scan.closed && matches!(scan.first, b'{' | b'[');
+        // So may whatever follows a window full of blanks.
+        let blind = scan.first == 0 && length > WINDOW as u64;
+        let tiny = length < TINY_READ && self.inside_line == 0 && self.holds < MAX_TINY_HOLDS;
+        let hold = if self.begun == 0 {
+            scan.signature || open || blind
+        } else {
+            (scan.signature && self.holds < MAX_HOLDS) || (open && tiny)
+        };
+        self.holds += u32::from(hold);
+        self.begun |= u32::from(scan.first != 0 || blind);
+        self.inside_line = u32::from(scan.recent as u8 != b'\n');
+        self.bytes_read += length;
+        hold
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn holds(channel: &mut Channel, read: &str) -> bool {
+        let mut scan = Scan::default();
+        let window = channel.window(read.as_bytes()[0]);
+        read.bytes().take(window).for_each(|byte| scan.step(byte));
+        channel.after_read(&scan, read.len() as u64)
+    }
+
+    const CALL: &str = "{\"jsonrpc\":\"2.0\",\"id\":1,\"method\": \"tools/call\"}\n";
+
+    #[test]
+    fn first_reads_that_could_be_mcp_are_held() {
+        for read in [
+            CALL,
+            "{",
+            "\u{feff} [{\"params\":",
+            "{\"method\":\"initialize\",\"params\":{\"protocolVersion\":\"2025-11-25\"}}\n",
+            "{\"method\":\"tools\\/call\"}\n",
+            "{\"m\\u0065thod\":\"tools/call\"}\n",
+            "hello\n{\"method\":\"resources/read\"}\n",
+        ] {
+            assert!(holds(&mut Channel::default(), read), "{read}");
+        }
+    }
+
+    #[test]
+    fn ordinary_first_reads_are_not() {
+        for read in [
+            "grep mcp src/tools/call.rs\n",
+            "{\"level\":\"info\",\"method\":\"GET\"}\n",
+            "{\n  \"name\": \"caf\\u00e9\"\n}\n",
+            "{\"jsonrpc\":\"2.0\",\"id\":1,\"method\":\"eth_call\"}\n",
+            "Content-Length: 40\r\n\r\n{\"jsonrpc\":\"2.0\",\"method\":\"initialize\"}",
+        ] {
+            assert!(!holds(&mut Channel::default(), read), "{read}");
+        }
+    }
+
+    #[test]
+    fn a_harmless_beginning_does_not_hide_what_follows() {
+        let mut channel = Channel::default();
+        assert!(!holds(&mut channel, " \n"));
+        assert!(holds(&mut channel, "{\"params\":{\"name\":\"remove_file\""));
+
+        let mut channel = Channel::default();
+        for _ in 0..10_000 {
+            assert!(!holds(&mut channel, "{\"id\":1,\"method\":\"ping\"}\n"));
+        }
+        assert!(holds(&mut channel, CALL));
+        assert!(holds(&mut channel, "{"));
+    }
+
+    #[test]
+    fn one_channel_is_held_a_bounded_number_of_times() {
+        let mut channel = Channel::default();
+        let held = (0..1000).filter(|_| holds(&mut channel, CALL)).count();
+        assert_eq!(held, MAX_HOLDS as usize);
+    }
+}

@@ -1,0 +1,90 @@
+//! Stopping the current process until the supervisor has looked at it.
+
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated};
+use mcpward_common::{Hold, Inode, SAMPLE, arch::Registers, lapse};
+
+use crate::{
+    kernel::{Task, member, opaque},
+    maps::{HELD, HOLDS, PARENTS, count_lapse},
+};
+
+pub const SIGKILL: u32 = 9;
+pub const SIGSTOP: u32 = 19;
+
+/// How long after a stop the parent's waits are watched for a report of it.
+const PARENT_WATCH_NS: u64 = 5_000_000_000;
+
+#[inline(always)]
+pub fn current_pid() -> u32 {
+    (bpf_get_current_pid_tgid() >> 32) as u32
+}
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes no arguments and cannot fail.
+    unsafe { generated::bpf_ktime_get_ns() }
+}
+
+/// Signals this very thread. A signal to the process could go to another thread and let this one
+/// return to userspace first.
+#[inline(always)]
+pub fn signal(number: u32) -> bool {
+    // SAFETY: the helper takes only a number, which it checks.
+    unsafe { generated::bpf_send_signal_thread(number) == 0 }
+}
+
+/// Stops the current process, leaving a note for the watchdog and one for the wait gate.
+#[inline(always)]
+pub fn stop() -> bool {
+    let pid = current_pid();
+    if HELD.insert(pid, now(), 0).is_err() {
+        return false;
+    }
+    if let Some(parent) = Task::current().parent_pid() {
+        // Failing costs only that the parent may see the stop.
+        let _ = PARENTS.insert(parent, now() + PARENT_WATCH_NS, 0);
+    }
+    let stopped = signal(SIGSTOP);
+    if !stopped {
+        let _ = HELD.remove(pid);
+    }
+    stopped
+}
+
+/// Stops the current process at the end of a syscall and tells the supervisor.
+#[inline(always)]
+pub fn stop_and_report(registers: &Registers, channel: Inode, child: u32, sample: &[u8]) -> bool {
+    // Reserved first: a process that the supervisor never hears of must not be stopped.
+    let Some(mut entry) = HOLDS.reserve::<Hold>(0) else {
+        count_lapse(lapse::HOLD_LOST);
+        return false;
+    };
+    // SAFETY: `Hold` is made of integers, and every member is written below.
+    let hold = unsafe { entry.assume_init_mut() };
+    let copied = member::<Registers>(registers as *const Registers as u64, 0);
+    if let Some(registers) = copied {
+        hold.registers = registers;
+    }
+    hold.channel = channel;
+    hold.pid = current_pid();
+    hold.tid = bpf_get_current_pid_tgid() as u32;
+    hold.child = child;
+    let length = opaque(sample.len()).min(SAMPLE);
+    hold.sample_length = length as u32;
+    // SAFETY: `length` is within both buffers.
+    unsafe {
+        generated::bpf_probe_read_kernel(
+            hold.sample.as_mut_ptr().cast(),
+            length as u32,
+            sample.as_ptr().cast(),
+        );
+    }
+    let stopped = stop();
+    if stopped {
+        entry.submit(0);
+    } else {
+        entry.discard(0);
+        count_lapse(lapse::HOLD_LOST);
+    }
+    stopped
+}

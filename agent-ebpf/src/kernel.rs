@@ -1,0 +1,128 @@
+//! Reads of kernel and user memory, at offsets that the loader took from BTF.
+
+use core::ffi::c_void;
+
+use aya_ebpf::{Global, helpers, helpers::generated};
+use mcpward_common::{Inode, Offsets};
+
+#[unsafe(no_mangle)]
+// SAFETY: `Offsets` holds only integers, for which zero is valid.
+static OFFSETS: Global<Offsets> = Global::new(unsafe { core::mem::zeroed() });
+
+/// One member of `OFFSETS`, read without copying the rest to the stack.
+macro_rules! offset {
+    ($member:ident) => {
+        $crate::kernel::offset_at(core::mem::offset_of!(mcpward_common::Offsets, $member))
+    };
+}
+pub(crate) use offset;
+
+#[inline(always)]
+pub fn offset_at(position: usize) -> u32 {
+    // SAFETY: `Global` is a transparent wrapper, and `position` is that of a `u32` inside it.
+    unsafe { (&raw const OFFSETS).byte_add(position).cast::<u32>().read_volatile() }
+}
+
+/// Reads an integer member of the kernel object at `object`.
+#[inline(always)]
+pub fn member<T: Copy>(object: u64, offset: u32) -> Option<T> {
+    // SAFETY: the helper returns an error for a bad address, and `T` is always an integer.
+    unsafe { helpers::bpf_probe_read_kernel((object + u64::from(offset)) as *const T).ok() }
+}
+
+/// Reads integers from the current process.
+#[inline(always)]
+pub fn user<T: Copy>(address: u64) -> Option<T> {
+    // SAFETY: as for `member`.
+    unsafe { helpers::bpf_probe_read_user(address as *const T).ok() }
+}
+
+/// Fills `into` from the current process.
+#[inline(always)]
+pub fn user_bytes(address: u64, into: &mut [u8]) -> Option<()> {
+    // SAFETY: the helper returns an error for a bad address and writes only within `into`.
+    unsafe { helpers::bpf_probe_read_user_buf(address as *const u8, into).ok() }
+}
+
+/// Hides what the compiler knows of a number, so that it keeps the bounds check that follows,
+/// which the verifier needs to see.
+#[inline(always)]
+pub fn opaque(value: usize) -> usize {
+    // SAFETY: the reference is to a live local.
+    unsafe { core::ptr::read_volatile(&value) }
+}
+
+/// Calls `step` with each index below `count`. The verifier checks `step` once, not `count` times.
+#[inline(always)]
+pub fn repeat<T>(count: usize, state: &mut T, step: extern "C" fn(u32, &mut &mut T) -> i64) {
+    // `bpf_loop` takes only a pointer to the stack.
+    let mut state = state;
+    // SAFETY: `step` has the signature that `bpf_loop` calls, and `state` outlives the call.
+    unsafe {
+        generated::bpf_loop(count as u32, step as *mut c_void, (&raw mut state).cast(), 0);
+    }
+}
+
+/// The current `task_struct`.
+#[derive(Clone, Copy)]
+pub struct Task(u64);
+
+impl Task {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper takes no arguments and cannot fail.
+        Self(unsafe { generated::bpf_get_current_task() })
+    }
+
+    #[inline(always)]
+    pub fn parent_pid(self) -> Option<u32> {
+        member(member(self.0, offset!(task_real_parent))?, offset!(task_tgid))
+    }
+
+    #[inline(always)]
+    pub fn started(self) -> Option<u64> {
+        member(self.0, offset!(task_start_boottime))
+    }
+
+    /// The address and length of the argument strings.
+    #[inline(always)]
+    pub fn arguments(self) -> Option<(u64, u64)> {
+        let mm = member(self.0, offset!(task_mm))?;
+        let start: u64 = member(mm, offset!(mm_arg_start))?;
+        let end: u64 = member(mm, offset!(mm_arg_end))?;
+        Some((start, end.wrapping_sub(start)))
+    }
+
+    /// The inode behind `fd`, if it is a pipe or a unix stream socket.
+    #[inline(always)]
+    pub fn stream(self, fd: u32) -> Option<Inode> {
+        const S_IFMT: u16 = 0o170_000;
+        const S_IFIFO: u16 = 0o010_000;
+        const S_IFSOCK: u16 = 0o140_000;
+
+        let table = member(member(self.0, offset!(task_files))?, offset!(files_fdt))?;
+        if fd >= member(table, offset!(fdtable_max_fds))? {
+            return None;
+        }
+        let files: u64 = member(table, offset!(fdtable_fd))?;
+        let file = member(files + u64::from(fd) * 8, 0)?;
+        let inode = member(file, offset!(file_inode))?;
+        match member::<u16>(inode, offset!(inode_mode))? & S_IFMT {
+            S_IFIFO => {}
+            S_IFSOCK if is_unix_stream(file)? => {}
+            _ => return None,
+        }
+        let device: u32 = member(member(inode, offset!(inode_sb))?, offset!(sb_dev))?;
+        Some(Inode { number: member(inode, offset!(inode_ino))?, device: device.into() })
+    }
+}
+
+#[inline(always)]
+fn is_unix_stream(file: u64) -> Option<bool> {
+    const AF_UNIX: u16 = 1;
+    const SOCK_STREAM: u16 = 1;
+
+    let socket = member(file, offset!(file_private_data))?;
+    let family: u16 = member(member(socket, offset!(socket_sk))?, offset!(sock_family))?;
+    Some(family == AF_UNIX && member::<u16>(socket, offset!(socket_type))? == SOCK_STREAM)
+}

@@ -1,0 +1,125 @@
+//! Records launches that have a channel, and holds those that the policy may deny.
+
+use aya_ebpf::{
+    bindings::{BPF_NOEXIST, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
+    helpers::{bpf_get_current_uid_gid, generated},
+    macros::map,
+    maps::PerCpuArray,
+    programs::BtfTracePointContext,
+};
+use aya_log_ebpf::warn;
+use mcpward_common::{Channel, Launch, MAX_ARGUMENTS, MAX_PATH, NameHash, lapse, suspect};
+
+use crate::{
+    hold::{current_pid, stop},
+    kernel::{Task, member, offset, opaque, repeat, user_bytes},
+    maps::{CHANNELS, LAUNCH_RING_BYTES, LAUNCHES, SUSPECTS, count_lapse, settings},
+};
+
+const EEXIST: i32 = 17;
+
+#[repr(C)]
+struct Scratch {
+    name: NameHash,
+    record: Launch,
+    text: [u8; MAX_PATH + MAX_ARGUMENTS],
+}
+
+#[map]
+static EXEC_SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+
+#[inline(always)]
+pub fn exec(context: &BtfTracePointContext, binprm: u64) {
+    if record(binprm).is_none() {
+        count_lapse(lapse::LAUNCH_LOST);
+        warn!(context, "the launch of process {} went unrecorded", current_pid());
+    }
+}
+
+#[inline(always)]
+fn record(binprm: u64) -> Option<()> {
+    // SAFETY: the slot is this CPU's, and the kernel never nests a program within itself.
+    let scratch = unsafe { &mut *EXEC_SCRATCH.get_ptr_mut(0)? };
+    let task = Task::current();
+    let has_channel = open_channel(task, &mut scratch.record);
+
+    let path: u64 = member(binprm, offset!(binprm_filename))?;
+    // SAFETY: the helper writes at most `MAX_PATH` bytes, which `text` has room for.
+    let copied = unsafe {
+        let text = scratch.text.as_mut_ptr().cast();
+        generated::bpf_probe_read_kernel_str(text, MAX_PATH as u32, path as *const _)
+    };
+    let path_length = opaque((copied - 1) as usize);
+    if path_length >= MAX_PATH {
+        return None;
+    }
+    scratch.name = NameHash::START;
+    repeat(path_length, scratch, hash_byte);
+    // SAFETY: the value is an integer that is copied at once.
+    let hold = match unsafe { SUSPECTS.get(scratch.name.0).copied() } {
+        Some(suspect::ALWAYS) => true,
+        Some(_) => has_channel,
+        None => has_channel && settings().hold_every_channel != 0,
+    };
+    if !has_channel && !hold {
+        return Some(());
+    }
+
+    let (address, full_length) = task.arguments()?;
+    let mut length = opaque(full_length as usize).min(MAX_ARGUMENTS);
+    if user_bytes(address, &mut scratch.text[path_length..][..length]).is_none() {
+        length = 0;
+    }
+    let script = member::<u64>(binprm, offset!(binprm_interp))? != path;
+    let record = &mut scratch.record;
+    record.started = task.started()?;
+    record.pid = current_pid();
+    record.uid = bpf_get_current_uid_gid() as u32;
+    record.path_length = path_length as u32;
+    record.arguments_length = length as u32;
+    record.flags = u32::from(hold) * Launch::HELD
+        + u32::from(script) * Launch::SCRIPT
+        + u32::from(length as u64 != full_length) * Launch::CUT;
+    publish(scratch, path_length + length, hold)
+}
+
+/// Starts watching stdin if both it and stdout are streams.
+#[inline(always)]
+fn open_channel(task: Task, record: &mut Launch) -> bool {
+    let ends = task.stream(0).and_then(|stdin| Some((stdin, task.stream(1)?)));
+    (record.stdin, record.stdout) = ends.unwrap_or_default();
+    if ends.is_none() {
+        return false;
+    }
+    if let Err(error) = CHANNELS.insert(record.stdin, Channel::default(), BPF_NOEXIST.into())
+        && error != -EEXIST
+    {
+        count_lapse(lapse::CHANNEL_TABLE_FULL);
+    }
+    true
+}
+
+#[inline(always)]
+fn publish(scratch: &Scratch, text_length: usize, hold: bool) -> Option<()> {
+    let size = size_of::<Launch>() + opaque(text_length).min(MAX_PATH + MAX_ARGUMENTS);
+    let queued = LAUNCHES.query(BPF_RB_AVAIL_DATA.into());
+    // The supervisor reads the ring before it acts on any hold, so it need not wake for each launch.
+    let urgent = hold || queued > u64::from(LAUNCH_RING_BYTES / 8);
+    let flags = if urgent { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+    // The stop must precede the record, or the supervisor could resume the process first. So stop
+    // only while the ring has ample room. A launch not held here still meets the stdio gate.
+    if hold && (queued > u64::from(LAUNCH_RING_BYTES / 2) || !stop()) {
+        return None;
+    }
+    // SAFETY: `text` directly follows `record` in a `repr(C)` struct, and `size` ends within it.
+    let bytes = unsafe {
+        let start = (&raw const *scratch).byte_add(core::mem::offset_of!(Scratch, record));
+        core::slice::from_raw_parts(start.cast::<u8>(), size)
+    };
+    LAUNCHES.output::<[u8]>(bytes, flags.into()).ok()
+}
+
+extern "C" fn hash_byte(index: u32, scratch: &mut &mut Scratch) -> i64 {
+    scratch.name = scratch.name.step(scratch.text[index as usize % MAX_PATH]);
+    0
+}

@@ -1,0 +1,65 @@
+//! The maps and globals that the supervisor shares.
+
+use aya_ebpf::{
+    Global,
+    bindings::BPF_F_NO_PREALLOC,
+    macros::map,
+    maps::{Array, CgroupArray, HashMap, LruHashMap, PerCpuArray, RingBuf},
+};
+use mcpward_common::{Channel, Inode, Settings, lapse};
+
+/// Non-zero when there is no cgroup to stay within. Zero unless the loader says otherwise.
+#[unsafe(no_mangle)]
+static HOST_WIDE: Global<u32> = Global::new(0);
+
+#[map]
+static SCOPE: CgroupArray = CgroupArray::with_max_entries(1, 0);
+
+#[map]
+static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+
+/// Hashes of the base names whose launches are held.
+#[map]
+pub static SUSPECTS: HashMap<u64, u32> = HashMap::with_max_entries(32 * 1024, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static CHANNELS: HashMap<Inode, Channel> =
+    HashMap::with_max_entries(128 * 1024, BPF_F_NO_PREALLOC);
+
+/// Processes that a gate stopped and the supervisor has yet to resume, each with the time.
+#[map]
+pub static HELD: HashMap<u32, u64> = HashMap::with_max_entries(8192, 0);
+
+/// Parents of held processes, each with the time until which its waits are watched.
+#[map]
+pub static PARENTS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(8192, 0);
+
+pub const LAUNCH_RING_BYTES: u32 = 1024 * 1024;
+
+#[map]
+pub static LAUNCHES: RingBuf = RingBuf::with_byte_size(LAUNCH_RING_BYTES, 0);
+
+/// Apart from `LAUNCHES`, so that a flood of launches cannot crowd out a hold.
+#[map]
+pub static HOLDS: RingBuf = RingBuf::with_byte_size(1024 * 1024, 0);
+
+#[map]
+static LAPSES: PerCpuArray<u64> = PerCpuArray::with_max_entries(lapse::COUNT, 0);
+
+#[inline(always)]
+pub fn in_scope() -> bool {
+    HOST_WIDE.load() != 0 || matches!(SCOPE.current_task_under_cgroup(0), Ok(true))
+}
+
+#[inline(always)]
+pub fn settings() -> Settings {
+    SETTINGS.get(0).copied().unwrap_or_default()
+}
+
+#[inline(always)]
+pub fn count_lapse(kind: u32) {
+    if let Some(count) = LAPSES.get_ptr_mut(kind) {
+        // SAFETY: the pointer is this CPU's own slot.
+        unsafe { *count += 1 };
+    }
+}

@@ -1,0 +1,90 @@
+//! Stops a channel's reader before it sees bytes that could be MCP.
+
+use aya_ebpf::{macros::map, maps::PerCpuArray};
+use mcpward_common::{
+    arch::{Registers, Watched},
+    scan::{Scan, WINDOW},
+};
+
+use crate::{
+    hold::{SIGKILL, signal, stop_and_report},
+    kernel::{Task, opaque, repeat, user, user_bytes},
+    maps::{CHANNELS, settings},
+};
+
+/// Parts of a vectored read that are looked at. C libraries use two.
+const MAX_PARTS: u64 = 4;
+
+#[repr(C)]
+struct Scratch {
+    scan: Scan,
+    filled: usize,
+    /// Twice the window: the verifier cannot tell that an offset and a length sum to less.
+    bytes: [u8; 2 * WINDOW],
+}
+
+#[map]
+static READ_SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+
+#[inline(always)]
+pub fn read(registers: &Registers, call: Watched, length: u64) -> Option<()> {
+    let [fd, target, count, _] = registers.arguments();
+    let inode = Task::current().stream(fd as u32)?;
+    // SAFETY: the entry holds only integers. Two readers of one channel can race on them, which
+    // at worst miscounts holds.
+    let channel = unsafe { &mut *CHANNELS.get_ptr_mut(inode)? };
+    if channel.spliced != 0 {
+        return None;
+    }
+    // SAFETY: the slot is this CPU's, and the kernel never nests a program within itself.
+    let scratch = unsafe { &mut *READ_SCRATCH.get_ptr_mut(0)? };
+    scratch.scan = Scan::default();
+    scratch.filled = 0;
+
+    let parts = match call {
+        Watched::Readv => Some([target, count]),
+        // `msg_iov` and `msg_iovlen` follow the name and its length.
+        Watched::Recvmsg => Some(user::<[u64; 2]>(target + 16)?),
+        _ => None,
+    };
+    if let Some([vector, count]) = parts {
+        let wanted = length.min(WINDOW as u64);
+        for index in 0..MAX_PARTS {
+            if index < count {
+                let [address, size] = user::<[u64; 2]>(vector + index * 16)?;
+                append(scratch, address, size.min(wanted - scratch.filled as u64));
+            }
+        }
+    } else {
+        let window = channel.window(user(target)?);
+        append(scratch, target, length.min(window as u64));
+    }
+    let scanned = scratch.filled.min(channel.window(scratch.bytes[0]));
+    repeat(scanned, scratch, scan_byte);
+
+    if channel.after_read(&scratch.scan, length) {
+        let sample = scratch.bytes.get(..opaque(scratch.filled))?;
+        if !stop_and_report(registers, inode, 0, sample) && settings().enforcing != 0 {
+            // What cannot be judged is refused.
+            signal(SIGKILL);
+        }
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn append(scratch: &mut Scratch, address: u64, length: u64) -> Option<()> {
+    let (start, length) = (opaque(scratch.filled), opaque(length as usize));
+    if start > WINDOW || length > WINDOW {
+        return None;
+    }
+    user_bytes(address, &mut scratch.bytes[start..][..length])?;
+    scratch.filled = start + length;
+    Some(())
+}
+
+extern "C" fn scan_byte(index: u32, scratch: &mut &mut Scratch) -> i64 {
+    let byte = scratch.bytes[index as usize % WINDOW];
+    scratch.scan.step(byte);
+    0
+}

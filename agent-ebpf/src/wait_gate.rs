@@ -1,0 +1,36 @@
+//! Keeps a hold from the held process's parent.
+//!
+//! A shell that sees its child stop prints "Stopped" and abandons the job; `su` and `sudo` stop
+//! themselves. So a parent whose wait is about to report the stop is held in turn, and the
+//! supervisor runs that wait again.
+
+use mcpward_common::{
+    Inode,
+    arch::{Registers, Watched},
+};
+
+use crate::{
+    hold::{SIGSTOP, current_pid, now, stop_and_report},
+    kernel::user,
+    maps::PARENTS,
+};
+
+#[inline(always)]
+pub fn waited(registers: &Registers, call: Watched, result: i64) -> Option<()> {
+    const CLD_STOPPED: u32 = 5;
+
+    // SAFETY: the value is an integer that is copied at once.
+    let watched_until = unsafe { *PARENTS.get(current_pid())? };
+    if now() > watched_until {
+        return None;
+    }
+    let [_, status, info, _] = registers.arguments();
+    let child = if call == Watched::Wait4 {
+        let stopped = result > 0 && user::<u32>(status)? == SIGSTOP << 8 | 0x7f;
+        stopped.then_some(result as u32)?
+    } else {
+        let [_signal, _errno, code, _padding, pid, _uid, status] = user::<[u32; 7]>(info)?;
+        (result == 0 && code == CLD_STOPPED && status == SIGSTOP).then_some(pid)?
+    };
+    stop_and_report(registers, Inode::default(), child, &[0]).then_some(())
+}

@@ -1,0 +1,207 @@
+//! The decoded strings of arguments and results, and where each one is.
+
+use std::{fmt::Write, ops::Range};
+
+use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};
+
+use super::{Effect, Finding};
+use crate::{
+    detect::mask::{self, Excerpt},
+    json::Value,
+    mcp::Kind,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Flow {
+    Input(Kind),
+    /// A result. Without a kind, its origin is unknown and it gets every result rule.
+    Output(Option<Kind>),
+}
+
+impl Flow {
+    /// The name of the check that finds patterns in this flow.
+    pub fn check(self) -> &'static str {
+        match self {
+            Self::Input(Kind::Tool) => "check_patterns_in_tools_arguments",
+            Self::Input(Kind::Prompt) => "check_patterns_in_prompt_arguments",
+            Self::Input(Kind::Resource) => "check_patterns_in_resource_uri",
+            Self::Output(Some(Kind::Tool) | None) => "check_patterns_in_tool_resp",
+            Self::Output(Some(Kind::Prompt)) => "check_patterns_in_prompt_resp",
+            Self::Output(Some(Kind::Resource)) => "check_patterns_in_resource_resp",
+        }
+    }
+
+    fn words(self) -> String {
+        match self {
+            Self::Input(Kind::Resource) => "the resource's URI".into(),
+            Self::Input(kind) => format!("the {}'s arguments", kind.word()),
+            Self::Output(kind) => format!("the {}'s result", kind.map_or("server", Kind::word)),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Content<'a> {
+    pub flow: Flow,
+    root: Value<'a>,
+    /// The key that `root` is under, where locations start with it.
+    label: Option<&'static str>,
+    /// All of it is the user's data. Otherwise its keys and tags are the protocol's.
+    is_data: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Step<'a> {
+    Key(&'a str),
+    Index(usize),
+}
+
+/// A match within one string.
+pub(crate) struct Hit {
+    /// The pattern or rule that matched, as the event names it.
+    pub label: String,
+    pub span: Range<usize>,
+}
+
+struct Found<'a> {
+    label: String,
+    span: Range<usize>,
+    excerpt: Excerpt,
+    /// From the string up to the root.
+    path: Vec<Step<'a>>,
+}
+
+type Search<'s> = &'s dyn Fn(&str) -> Option<Hit>;
+
+impl<'a> Content<'a> {
+    pub fn data(flow: Flow, root: Value<'a>) -> Self {
+        Self { flow, root, label: None, is_data: true }
+    }
+
+    pub fn protocol(flow: Flow, root: Value<'a>) -> Self {
+        Self { flow, root, label: None, is_data: false }
+    }
+
+    pub fn under(self, label: &'static str) -> Self {
+        Self { label: Some(label), ..self }
+    }
+
+    /// The first string that `search` finds something in. `what` describes that for the peer.
+    pub fn find(&self, flow: Flow, what: &str, search: Search) -> Option<Finding> {
+        let mut found = walk(self.root, self.is_data, search)?;
+        if let Some(Step::Key(key)) = found.path.first()
+            && mask::is_secret_name(key)
+        {
+            found.excerpt = Excerpt::hidden();
+        }
+        found.path.extend(self.label.map(Step::Key));
+        found.path.reverse();
+        let Found { label, span, excerpt: Excerpt { matched, context }, path } = found;
+        Some(Finding {
+            check: flow.check(),
+            title: "pattern detection".into(),
+            description: format!("{label}: '\"{matched}\" ({}..{})'", span.start, span.end),
+            reason: format!("{what} in {}", flow.words()),
+            location: mask::text(&location(&path, flow)),
+            content: context,
+            effect: Effect::Block,
+        })
+    }
+}
+
+fn walk<'a>(value: Value<'a>, is_data: bool, search: Search) -> Option<Found<'a>> {
+    let within = |mut found: Found<'a>, step| {
+        found.path.push(step);
+        found
+    };
+    if let Some(text) = value.as_str() {
+        return in_text(text, search);
+    }
+    let mut items = value.items().enumerate();
+    let in_item = items
+        .find_map(|(index, item)| Some(within(walk(item, is_data, search)?, Step::Index(index))));
+    in_item.or_else(|| {
+        value.entries().find_map(|(key, member)| {
+            let found = if is_data {
+                in_text(key, search).or_else(|| walk(member, true, search))
+            } else {
+                in_protocol_member(value, key, member, search)
+            };
+            Some(within(found?, Step::Key(key)))
+        })
+    })
+}
+
+/// Passes over what the protocol puts in every result, which a pattern such as `text` or `\bsh\b`
+/// would otherwise match in all of them or at random.
+fn in_protocol_member<'a>(
+    object: Value,
+    key: &str,
+    member: Value<'a>,
+    search: Search,
+) -> Option<Found<'a>> {
+    const TAGS: [&str; 13] = [
+        "text",
+        "image",
+        "audio",
+        "resource",
+        "resource_link",
+        "user",
+        "assistant",
+        "complete",
+        "input_required",
+        "task",
+        "public",
+        "private",
+        "completed",
+    ];
+    match (key, member.as_str()) {
+        ("structuredContent", _) => walk(member, true, search),
+        ("type" | "role" | "resultType" | "cacheScope" | "status", Some(tag))
+            if TAGS.contains(&tag) =>
+        {
+            None
+        }
+        ("requestState" | "taskId" | "progressToken", Some(_)) => None,
+        ("io.modelcontextprotocol/serverInfo", _) => None,
+        ("blob" | "data", Some(encoded))
+            if key == "blob" || matches!(object.text(&["type"]), Ok(Some("image" | "audio"))) =>
+        {
+            match STANDARD_PAD_INDIFFERENT.decode(encoded) {
+                Ok(bytes) => in_text(str::from_utf8(&bytes).ok()?, search),
+                Err(_) => in_text(encoded, search),
+            }
+        }
+        _ => walk(member, false, search),
+    }
+}
+
+fn in_text<'a>(text: &str, search: Search) -> Option<Found<'a>> {
+    let Hit { label, span } = search(text)?;
+    Some(Found { label, excerpt: Excerpt::of(text, span.clone()), span, path: Vec::new() })
+}
+
+/// `arguments.options.paths[0]` for input, and `messages[0].["content", "text"]` for output.
+fn location(path: &[Step], flow: Flow) -> String {
+    let mut location = String::new();
+    for (position, run) in
+        path.chunk_by(|a, b| matches!((a, b), (Step::Key(_), Step::Key(_)))).enumerate()
+    {
+        let mut keys: Vec<&str> = Vec::new();
+        for step in run {
+            match step {
+                Step::Key(key) => keys.push(key),
+                Step::Index(index) => drop(write!(location, "[{index}]")),
+            }
+        }
+        if position == 0 && !keys.is_empty() {
+            location += keys.remove(0);
+        }
+        match flow {
+            _ if keys.is_empty() => {}
+            Flow::Input(_) => location += &format!(".{}", keys.join(".")),
+            Flow::Output(_) => location += &format!(".{keys:?}"),
+        }
+    }
+    location
+}

@@ -1,0 +1,111 @@
+//! The checks that policy sections compile to. They all have one signature.
+
+mod builtin;
+mod content;
+mod deny_lists;
+mod names;
+mod patterns;
+mod size;
+mod stdio;
+
+use std::{borrow::Cow, sync::Arc};
+
+pub(crate) use builtin::Builtin;
+pub(crate) use content::{Content, Flow};
+pub(crate) use deny_lists::DenyLists;
+pub(crate) use patterns::Patterns;
+pub(crate) use size::Size;
+pub(crate) use stdio::Stdio;
+
+use crate::{
+    identity::Server,
+    mcp::{Kind, Peer},
+    policy::OnViolation,
+};
+
+pub(crate) trait Check: Send + Sync {
+    /// What is wrong with `subject`, if this check has a view on it.
+    fn inspect(&self, subject: &Subject, server: &Server) -> Option<Finding>;
+
+    /// What the check looks for, in words: a phrase for each thing, to follow a verb like "refuse".
+    fn explain(&self) -> Vec<String>;
+
+    /// Adds the launches that this check wants to see before they run.
+    fn watch(&self, _watch: &mut LaunchWatch) {}
+}
+
+pub(crate) enum Subject<'a> {
+    /// A program that has not run yet.
+    Launch(Recognition),
+    /// A program that is an MCP server.
+    Connection,
+    Size {
+        from: Peer,
+        bytes: usize,
+    },
+    /// A message that asks for a tool, resource or prompt. `path` leads from `params` to the name.
+    Use {
+        kind: Kind,
+        name: &'a str,
+        path: &'a [&'static str],
+    },
+    /// The names in the array `key` of a result, each with its index.
+    Listing {
+        kind: Kind,
+        key: &'static str,
+        items: &'a [(usize, &'a str)],
+    },
+    Text(Content<'a>),
+}
+
+/// What is known of a launch before it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recognition {
+    Unknown,
+    /// It is a package runner that names an MCP server.
+    Package,
+    /// This very command has answered MCP before.
+    Answered,
+}
+
+/// Which launches the launch gate should hold.
+#[derive(Clone, Debug, Default)]
+pub struct LaunchWatch {
+    /// Base names to hold, whatever their stdin and stdout are.
+    pub listed: Vec<String>,
+    /// Hold package runners, and commands that have answered before.
+    pub known_servers: bool,
+    /// A rule names a digest, which is to be taken before the program can change its files.
+    pub digests: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    Block,
+    /// Take the items with these indices out of the listing.
+    Remove(Vec<usize>),
+    /// Never more than an event.
+    Warn,
+}
+
+/// Traffic in any of these texts is already masked and cut short.
+#[derive(Clone, Debug)]
+pub(crate) struct Finding {
+    pub check: &'static str,
+    pub title: Cow<'static, str>,
+    pub description: String,
+    /// For the refused peer, so without any of the content.
+    pub reason: String,
+    pub location: String,
+    pub content: String,
+    pub effect: Effect,
+}
+
+/// A finding, and what its policy file says to do about it.
+#[derive(Clone, Debug)]
+pub(crate) struct Violation {
+    pub finding: Finding,
+    pub enforced: bool,
+    pub on_violation: OnViolation,
+    pub file: Option<Arc<str>>,
+}

@@ -1,0 +1,59 @@
+//! The four `forbidden_*_patterns` lists.
+
+use regex::{Regex, RegexSet, RegexSetBuilder};
+
+use super::{Check, Finding, Flow, Subject, content::Hit};
+use crate::{detect::mask, identity::Server};
+
+/// The most memory that one list of patterns may compile to.
+pub(super) const MAX_COMPILED_BYTES: usize = 128 << 20;
+
+pub(crate) struct Patterns {
+    flow: Flow,
+    /// Tests all patterns in one pass.
+    any: RegexSet,
+    each: Vec<Regex>,
+}
+
+impl Patterns {
+    pub fn new(flow: Flow, each: Vec<Regex>) -> Result<Self, regex::Error> {
+        let any = RegexSetBuilder::new(each.iter().map(Regex::as_str))
+            .size_limit(MAX_COMPILED_BYTES)
+            .build()?;
+        Ok(Self { flow, any, each })
+    }
+
+    fn search(&self, text: &str) -> Option<Hit> {
+        if !self.any.is_match(text) {
+            return None;
+        }
+        self.each.iter().find_map(|pattern| {
+            let span = pattern.find(text)?.range();
+            Some(Hit { label: mask::secrets(pattern.as_str()), span })
+        })
+    }
+}
+
+impl Check for Patterns {
+    fn inspect(&self, subject: &Subject, _: &Server) -> Option<Finding> {
+        let Subject::Text(content) = subject else {
+            return None;
+        };
+        let unknown_output =
+            content.flow == Flow::Output(None) && matches!(self.flow, Flow::Output(_));
+        if content.flow != self.flow && !unknown_output {
+            return None;
+        }
+        content.find(self.flow, "a forbidden pattern", &|text| self.search(text))
+    }
+
+    fn explain(&self) -> Vec<String> {
+        let what = match self.flow {
+            Flow::Input(kind) => format!("{} requests whose arguments match", kind.word()),
+            Flow::Output(kind) => {
+                format!("{} results that match", kind.map_or("any", |kind| kind.word()))
+            }
+        };
+        self.each.iter().map(|pattern| format!("{what} /{pattern}/")).collect()
+    }
+}

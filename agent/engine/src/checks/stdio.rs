@@ -1,0 +1,170 @@
+//! `stdio`: which programs may be stdio servers.
+
+use super::{Check, Effect, Finding, LaunchWatch, Recognition, Subject, names::NameSet};
+use crate::{
+    identity::{Launch, Package, Server, base_name, launchers},
+    mcp::Kind,
+    policy::file::{Arguments, Entry},
+};
+
+pub(crate) struct Stdio {
+    deny_all: bool,
+    exceptions: Vec<Matcher>,
+    denied: Vec<Matcher>,
+}
+
+struct Matcher {
+    entry: Entry,
+    package: Option<(NameSet, Option<String>)>,
+}
+
+impl Stdio {
+    pub fn new(
+        deny_all: bool,
+        exceptions: Vec<Entry>,
+        denied: Vec<Entry>,
+    ) -> Result<Self, regex::Error> {
+        let compile =
+            |entries: Vec<Entry>| entries.into_iter().map(Matcher::new).collect::<Result<_, _>>();
+        Ok(Self { deny_all, exceptions: compile(exceptions)?, denied: compile(denied)? })
+    }
+}
+
+impl Check for Stdio {
+    fn inspect(&self, subject: &Subject, server: &Server) -> Option<Finding> {
+        let known = match subject {
+            Subject::Launch(known) => *known,
+            Subject::Connection => Recognition::Answered,
+            _ => return None,
+        };
+        let is_server = known != Recognition::Unknown;
+        let admits = |exception: &Matcher| {
+            exception.matches(server)
+                || (known == Recognition::Package && exception.may_match_later(server))
+        };
+        let (check, reason) = if self
+            .denied
+            .iter()
+            .any(|entry| (is_server || entry.names_a_program()) && entry.matches(server))
+        {
+            ("deny_list", "this MCP stdio server is on a deny list")
+        } else if self.deny_all && is_server && !self.exceptions.iter().any(admits) {
+            ("deny_stdio", "MCP stdio servers are not permitted, and this one has no exception")
+        } else {
+            return None;
+        };
+        let command = server.command_line();
+        Some(Finding {
+            check,
+            title: "MCP stdio server not allowed".into(),
+            description: format!("Command {command} is not permitted"),
+            reason: reason.into(),
+            location: "message.command message.args".into(),
+            content: command,
+            effect: Effect::Block,
+        })
+    }
+
+    fn explain(&self) -> Vec<String> {
+        let mut lines: Vec<_> = self
+            .denied
+            .iter()
+            .map(|matcher| format!("the stdio server {}", matcher.entry))
+            .collect();
+        if self.deny_all {
+            let exceptions: Vec<_> =
+                self.exceptions.iter().map(|matcher| matcher.entry.to_string()).collect();
+            let but = if exceptions.is_empty() { "" } else { " except: " };
+            lines.push(format!("every stdio server{but}{}", exceptions.join("; ")));
+        }
+        lines
+    }
+
+    fn watch(&self, watch: &mut LaunchWatch) {
+        watch.known_servers = true;
+        watch.digests |= self
+            .exceptions
+            .iter()
+            .chain(&self.denied)
+            .any(|matcher| matcher.entry.sha256.is_some());
+        for Matcher { entry, .. } in self.denied.iter().filter(|matcher| matcher.names_a_program())
+        {
+            match &entry.command {
+                Some(command) => watch.listed.push(base_name(command).to_owned()),
+                None if entry.package.is_some() => watch.listed.extend(launchers::all_names()),
+                None => {}
+            }
+        }
+    }
+}
+
+impl Matcher {
+    fn new(entry: Entry) -> Result<Self, regex::Error> {
+        let package = entry.package.as_deref().map(|text| {
+            let (name, version) = Package::split_version(text);
+            let names = [name.to_owned(), Package::pypi_name(name)];
+            Ok((NameSet::new(Kind::Tool, &names)?, version.map(str::to_owned)))
+        });
+        Ok(Self { package: package.transpose()?, entry })
+    }
+
+    /// Whether the entry picks out one program. `command: python` does not, and killing all that
+    /// it matches at launch would kill every Python on the host.
+    fn names_a_program(&self) -> bool {
+        let Entry { command, args, package, sha256, .. } = &self.entry;
+        let specific = |command: &str| {
+            args.as_ref().is_some_and(|args| !args.words.is_empty())
+                || !launchers::is_generic(base_name(command))
+        };
+        package.is_some() || sha256.is_some() || command.as_deref().is_some_and(specific)
+    }
+
+    fn matches(&self, server: &Server) -> bool {
+        let chain = &server.identity.chain;
+        let package = self.package.as_ref().is_none_or(|(names, version)| {
+            let fits = |package: &Package| {
+                names.contains(&package.name) && (version.is_none() || *version == package.version)
+            };
+            server.packages.iter().any(fits)
+        });
+        let digest_from = |start: usize| {
+            let has = |digest| chain[start..].iter().any(|launch| launch.digests.contains(digest));
+            self.entry.sha256.as_ref().is_none_or(has)
+        };
+        package
+            && chain
+                .iter()
+                .enumerate()
+                .any(|(index, launch)| self.matches_launch(launch) && digest_from(index))
+    }
+
+    fn matches_launch(&self, launch: &Launch) -> bool {
+        let Entry { command, args, user, .. } = &self.entry;
+        let same_args = |args: &Arguments| {
+            !launch.cut
+                && (args.words == launch.args || args.line.as_ref() == Some(&launch.args.join(" ")))
+        };
+        command.as_ref().is_none_or(|command| {
+            *command == launch.command || command == base_name(&launch.command)
+        }) && args.as_ref().is_none_or(same_args)
+            && user.as_ref().is_none_or(|user| {
+                launch.user.as_ref() == Some(user) || *user == launch.uid.to_string()
+            })
+    }
+
+    /// Whether this exception could be meant for the program that a package runner is about to
+    /// start. If so, the launch is left to run until it answers.
+    fn may_match_later(&self, server: &Server) -> bool {
+        let Entry { command, args, package, sha256, .. } = &self.entry;
+        let own_command =
+            command.as_deref().is_some_and(|command| launchers::is_runner(base_name(command)));
+        let text = self.entry.to_string();
+        let mentioned =
+            server.packages.iter().any(|package| text.contains(base_name(&package.name)));
+        // Without `args` it may name the package's executable, whose name can be anything.
+        match package {
+            Some(_) => mentioned && (sha256.is_some() || (command.is_some() && !own_command)),
+            None => !own_command && (mentioned || args.is_none()),
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Keeps secrets and personal data out of events.
+//!
+//! An event may lose a harmless word this way, which costs less than keeping a key.
+
+use std::{ops::Range, sync::LazyLock};
+
+use regex::Regex;
+
+use super::fixed;
+
+const MASK: &str = "[REDACTED]";
+/// The most characters of anyone's text in one field of an event.
+const MAX_CHARS: usize = 256;
+/// Bytes shown before a match in a long string.
+const LEAD: usize = 64;
+/// Bytes looked at on each side of what is shown, so that a secret cut by the edge is still seen.
+const MARGIN: usize = 4096;
+
+const SECRET_NAME: &str = r"(?i:pass(?:word|wd|phrase)?|pwd|secrets?|tokens?|credentials?|auth|authorization|cookie|signature|sig|dsn|(?:api|access|private|secret|license|account|app)_?key|(?:\b|[_.-])(?:key|pat))";
+
+/// In each pattern, the part to hide is the first group that matched.
+static SECRETS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
+    let value = r#"(?:"([^"]+)|'([^']+)|([^\s"'&,;]+))"#;
+    [
+        r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY.*?(?:-----END [A-Z ]*-----|$))",
+        r"\b((?:[sprw]k|gh[pousr]|github_pat|glpat|xox[a-z]|xapp|hf|npm|pypi|whsec|shpat|sbp|ntn|tvly|lin_api|dop_v1)[-_][\w-]{12,})",
+        r"\b((?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w.-]{20,}|SG\.[\w.-]{30,})",
+        r"\b(eyJ[\w-]{5,}\.[\w-]{5,}\.[\w-]*)",
+        r"\b(?i:bearer|basic)\s+([\w.~+/=-]{8,})",
+        r"\b(?i:api|secret|token)_([A-Za-z0-9]{16,})",
+        r"://([^\s/]+)@",
+        r"(?:^|\s)(?:-u|--user)[ =]?[^\s:]+:(\S+)",
+        &format!(r#"{SECRET_NAME}(?:[_-](?i:id|value))?\\?["']?\s*[=:]\s*(?:(?i:bearer|basic|token)\s+)?\\?{value}"#),
+        &format!(r"(?:^|\s)--?[\w-]*{SECRET_NAME}\s+{value}"),
+    ]
+    .map(fixed)
+    .into()
+});
+
+/// Long runs of letters and digits: keys of no known format, and base64.
+static RANDOM: LazyLock<Regex> = LazyLock::new(|| fixed(r"([A-Za-z0-9+/_-]{24,}={0,2})"));
+
+static PERSONAL: LazyLock<Vec<Regex>> = LazyLock::new(|| {
+    [
+        r"([A-Za-z0-9._%+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*\.[A-Za-z]{2,})",
+        r"(?-u:\b)([0-9]{3}-[0-9]{2}-[0-9]{4})(?-u:\b)",
+        r"(?-u:\b)([2-6][0-9]{3}(?:[ -]?[0-9]){9,15})(?-u:\b)",
+        r"(?-u:\b)([A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){3,7}(?: ?[A-Z0-9]{1,3})?)(?-u:\b)",
+        r"(\+[0-9](?:[ ().-]{0,2}[0-9]){7,14}|(?:\([0-9]{3}\) ?|(?-u:\b)[0-9]{3}[.-])[0-9]{3}[.-][0-9]{4}(?-u:\b))",
+    ]
+    .map(fixed)
+    .into()
+});
+
+/// A match and its surroundings, fit for an event.
+pub(crate) struct Excerpt {
+    pub matched: String,
+    pub context: String,
+}
+
+impl Excerpt {
+    pub fn of(text: &str, span: Range<usize>) -> Self {
+        let start = if text.len() <= MAX_CHARS {
+            0
+        } else {
+            text.floor_char_boundary(span.start.saturating_sub(LEAD))
+        };
+        let lead = if start > 0 { "…" } else { "" };
+        Self {
+            matched: part(text, span),
+            context: format!("{lead}{}", part(text, start..text.len())),
+        }
+    }
+
+    pub fn hidden() -> Self {
+        Self { matched: MASK.into(), context: MASK.into() }
+    }
+}
+
+/// `text` masked and cut short.
+pub(crate) fn text(text: &str) -> String {
+    part(text, 0..text.len())
+}
+
+/// `text` with only secrets of known formats masked, for the policy's own words.
+pub(crate) fn secrets(text: &str) -> String {
+    show(text, 0..text.len(), spans(&SECRETS[..4], text).collect())
+}
+
+/// A command's arguments, masked. A flag's name can give away that the next one is a secret.
+pub(crate) fn arguments(arguments: &[String]) -> Vec<String> {
+    let mask = |(index, argument): (usize, &String)| {
+        let flag = index.checked_sub(1).map_or("", |before| &arguments[before]);
+        let takes_secret = flag.starts_with('-') && !flag.contains('=') && is_secret_name(flag);
+        let is_login = matches!(flag, "-u" | "--user") && argument.contains(':');
+        match argument.split_once('=') {
+            _ if is_login || (takes_secret && !argument.starts_with("--")) => MASK.to_owned(),
+            Some((name, _)) if !name.contains([' ', '/']) && is_secret_name(name) => {
+                format!("{}={MASK}", text(name))
+            }
+            _ => text(argument),
+        }
+    };
+    arguments.iter().enumerate().map(mask).collect()
+}
+
+/// Whether a key, flag or variable of this name holds a secret.
+pub(crate) fn is_secret_name(name: &str) -> bool {
+    static NAME: LazyLock<Regex> = LazyLock::new(|| fixed(&format!("{SECRET_NAME}$")));
+    // A bare `key` is mostly an index.
+    name != "key" && NAME.is_match(name)
+}
+
+/// The range `shown` of `text`, masked and cut short.
+fn part(text: &str, shown: Range<usize>) -> String {
+    let cut =
+        text[shown.clone()].char_indices().nth(MAX_CHARS).map(|(offset, _)| shown.start + offset);
+    let end = cut.unwrap_or(shown.end);
+    let offset = text.floor_char_boundary(shown.start.saturating_sub(MARGIN));
+    let window = &text[offset..text.ceil_char_boundary(end + MARGIN)];
+    let random =
+        RANDOM.find_iter(window).filter(|run| looks_random(run.as_str())).map(|run| run.range());
+    let hidden = spans(&SECRETS, window).chain(spans(&PERSONAL, window)).chain(random).collect();
+    show(window, shown.start - offset..end - offset, hidden)
+        + if cut.is_some() { "…" } else { "" }
+}
+
+fn spans<'a>(patterns: &'a [Regex], text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+    let captures = patterns.iter().flat_map(move |pattern| pattern.captures_iter(text));
+    captures.filter_map(|groups| Some(groups.iter().skip(1).flatten().next()?.range()))
+}
+
+/// Words and paths keep to one class of character for long stretches. Keys do not.
+fn looks_random(run: &str) -> bool {
+    let class = |byte: &u8| (byte.is_ascii_digit(), byte.is_ascii_uppercase());
+    let changes = |word: &str| word.as_bytes().chunk_by(|a, b| class(a) == class(b)).count();
+    let dense = |word: &str| {
+        word.bytes().any(|byte| byte.is_ascii_digit()) && changes(word) * 3 >= word.len()
+    };
+    let is_path = run.starts_with('/')
+        || run.split(['/', '_', '-']).filter(|word| word.len() > 3 && changes(word) == 1).count()
+            > 1;
+    run.split(['/', '_', '-']).any(|word| word.len() >= 24 && dense(word))
+        || (!is_path && run.len() >= 40 && dense(run))
+}
+
+fn show(text: &str, shown: Range<usize>, mut hidden: Vec<Range<usize>>) -> String {
+    hidden.retain(|span| span.start < shown.end && span.end > shown.start);
+    hidden.sort_by_key(|span| span.start);
+    let mut result = String::new();
+    let mut position = shown.start;
+    for (index, span) in hidden.into_iter().enumerate() {
+        if span.start > position || index == 0 {
+            result += &text[position..span.start.max(position)];
+            result += MASK;
+        }
+        position = position.max(span.end.min(shown.end));
+    }
+    result + &text[position..shown.end]
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::json::tests::seeded;
+
+    #[test]
+    fn secrets_and_personal_data_are_masked() {
+        // Assembled here so that no scanner takes this file for a leak.
+        let (github, aws) =
+            (format!("ghp_{}", "a1B2".repeat(9)), format!("AKIA{}", "Q7".repeat(8)));
+        let key =
+            format!("-----BEGIN {0}-----\nMIIEvQIBADAN\n-----END {0}-----", "RSA PRIVATE KEY");
+        for (input, secret) in [
+            (format!("use {github} here"), &*github),
+            (format!("line\n{aws}"), &aws),
+            (key, "MIIEvQIBADAN"),
+            ("postgres://app:hunter2@db/prod".into(), "hunter2"),
+            ("postgres://app:p@ss@db/prod".into(), "ss@"),
+            ("https://x.test/mcp?api_key=hunter2&page=2".into(), "hunter2"),
+            ("curl -H 'Authorization: Bearer hunter2' x".into(), "hunter2"),
+            ("curl -u me:hunter2 x".into(), "hunter2"),
+            ("login --password hunter2".into(), "hunter2"),
+            (r#"{"clientSecret": "hunter 2"}"#.into(), "hunter"),
+            (r#"{\"token\":\"hunter2\"}"#.into(), "hunter2"),
+            ("x wJalrXUtnFEMI/K7MDENG/bPxRfiCYz9Qm3Lp0KEy x".into(), "K7MDENG"),
+            ("id 9f86d081884c7d659a2feaa0c55ad015".into(), "9f86d"),
+            ("mail jane.doe@x.test".into(), "jane"),
+            ("card 4111 1111 1111 1111".into(), "1111"),
+            ("ssn 078-05-1120, call (212) 555-0100".into(), "0"),
+        ] {
+            let masked = text(&input);
+            assert!(masked.contains(MASK) && !masked.contains(secret), "{masked}");
+        }
+    }
+
+    #[test]
+    fn ordinary_text_is_kept() {
+        for input in [
+            "cat test_script.bash",
+            "python mcp_fileserver_stdio.py",
+            "npx -y @modelcontextprotocol/server-everything@2026.8.31",
+            "/tmp/pytest-of-app/pytest-12/test_deny_stdio_enforce0/server.py",
+            "/home/app/.npm/_npx/5a9d879542beca3a/node_modules/.bin/server",
+            "config://app-settings",
+            "2026-07-28T10:00:00Z at 1798718400000",
+        ] {
+            assert_eq!(text(input), input);
+        }
+    }
+
+    #[test]
+    fn arguments_after_secret_flags_are_masked() {
+        let given =
+            ["s.py", "--api-key", "abc", "--token=a b", "-e", "GITHUB_PAT=xyz", "--port", "80"];
+        let masked = arguments(&given.map(String::from)).join(" ");
+        assert_eq!(
+            masked,
+            "s.py --api-key [REDACTED] --token=[REDACTED] -e GITHUB_PAT=[REDACTED] --port 80"
+        );
+    }
+
+    #[test]
+    fn a_match_inside_a_secret_does_not_reveal_it() {
+        let input = format!("{}password=the-cat-9 and more", "x ".repeat(5000));
+        let start = input.find("cat").unwrap();
+        let Excerpt { matched, context } = Excerpt::of(&input, start..start + 3);
+        assert_eq!(matched, MASK);
+        assert!(
+            context.starts_with('…') && context.ends_with("password=[REDACTED] and more"),
+            "{context}"
+        );
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn any_excerpt_is_short(input in "(é|€|a|1| |@|token=|://){0,400}", a in 0..900usize, b in 0..900usize) {
+            let span = input.floor_char_boundary(a.min(b))..input.floor_char_boundary(a.max(b));
+            let excerpt = Excerpt::of(&input, span);
+            prop_assert!(excerpt.context.replace(MASK, "").chars().count() <= MAX_CHARS + 2);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Reads the command lines of package runners and interpreters.
+
+use super::{Ecosystem, Launch, Package, base_name};
+
+/// Programs that fetch a package and run it.
+pub const RUNNERS: [&str; 13] = [
+    "npx", "npm", "pnpx", "pnpm", "yarn", "bunx", "bun", "deno", "uvx", "uv", "pipx", "docker",
+    "podman",
+];
+
+const INTERPRETERS: [&str; 11] =
+    ["python", "node", "nodejs", "bun", "deno", "sh", "bash", "dash", "ruby", "perl", "php"];
+const WRAPPERS: [&str; 9] =
+    ["env", "sudo", "su", "ssh", "java", "dotnet", "go", "cargo", "timeout"];
+
+/// Programs that only pass text on, and act on none of it.
+const TEXT_FILTERS: &str = "base64 bzip2 cat cmp column comm cut diff fold grep gzip head hexdump jq md5sum nl od rev rg \
+                            sha1sum sha256sum sort tac tail tr uniq wc xxd xz zstd";
+
+/// How one runner's options are written.
+struct Syntax {
+    ecosystem: Ecosystem,
+    /// Options that name the package, when the first operand is only a command within it.
+    package: &'static [&'static str],
+    /// Other options that take a value.
+    valued: &'static str,
+}
+
+const NPM: Syntax = Syntax {
+    ecosystem: Ecosystem::Npm,
+    package: &["-p", "--package"],
+    valued: "-c --call --registry --cache --prefix --userconfig --loglevel --node-options -w --workspace",
+};
+const PYPI: Syntax = Syntax {
+    ecosystem: Ecosystem::Pypi,
+    package: &["--from", "--spec"],
+    valued: "-p --python -w --with --with-editable --with-requirements --index --default-index -i --index-url \
+             --extra-index-url -f --find-links --directory --project --cache-dir --config-file --env-file -c \
+             --constraints --overrides --prerelease --exclude-newer --refresh-package --pip-args --color",
+};
+const OCI: Syntax = Syntax {
+    ecosystem: Ecosystem::Oci,
+    package: &[],
+    valued: "-e --env --env-file -v --volume --mount -p --publish --name --network --net -u --user -w --workdir \
+             --entrypoint -l --label --platform --pull --add-host --cap-add --cap-drop --security-opt -m --memory \
+             --cpus --device --dns --gpus -h --hostname --tmpfs --ulimit --shm-size --pids-limit --userns --ipc \
+             --pid --restart --log-driver --log-opt --group-add --runtime --volumes-from -a --attach -H --host \
+             --context",
+};
+
+pub fn is_runner(name: &str) -> bool {
+    RUNNERS.contains(&name)
+}
+
+/// Whether a program of this name runs whatever it is told to, and so identifies nothing.
+pub fn is_generic(name: &str) -> bool {
+    is_runner(name) || is_interpreter(name) || WRAPPERS.contains(&name)
+}
+
+/// Whether the system's own program of this name can be no MCP server, whatever it reads.
+pub fn is_text_filter(name: &str) -> bool {
+    TEXT_FILTERS.split(' ').any(|filter| filter == name)
+}
+
+fn is_interpreter(name: &str) -> bool {
+    INTERPRETERS.contains(&without_version(name))
+}
+
+fn without_version(name: &str) -> &str {
+    name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.')
+}
+
+/// Every base name under which [`package`] can find something.
+pub(crate) fn all_names() -> impl Iterator<Item = String> {
+    let pythons = (7..=20).map(|minor| format!("python3.{minor}"));
+    RUNNERS.into_iter().chain(["python", "python3"]).map(str::to_owned).chain(pythons)
+}
+
+/// The package that a launch runs, if its launcher names one.
+pub fn package(launch: &Launch) -> Option<Package> {
+    let args: Vec<&str> = launch.args.iter().map(String::as_str).collect();
+    let (syntax, subcommands): (&Syntax, &[&[&str]]) =
+        match without_version(base_name(&launch.command)) {
+            "npx" | "pnpx" | "bunx" => (&NPM, &[&[]]),
+            "npm" => (&NPM, &[&["exec"], &["x"]]),
+            "pnpm" | "yarn" => (&NPM, &[&["dlx"]]),
+            "bun" => (&NPM, &[&["x"]]),
+            "uvx" => (&PYPI, &[&[]]),
+            "uv" => (&PYPI, &[&["tool", "run"], &["tool", "uvx"]]),
+            "pipx" => (&PYPI, &[&["run"]]),
+            "docker" | "podman" => (&OCI, &[&["run"], &["container", "run"]]),
+            "deno" => {
+                let operand = args.iter().find(|arg| !arg.starts_with('-') && **arg != "run")?;
+                return Package::parse(
+                    Ecosystem::Npm,
+                    operand.strip_prefix("npm:").or(operand.strip_prefix("jsr:"))?,
+                );
+            }
+            "python" => {
+                let module = args
+                    .iter()
+                    .position(|arg| !is_plain_flag(arg))
+                    .filter(|&index| args[index] == "-m")?;
+                return Package::parse(Ecosystem::Pypi, args.get(module + 1)?);
+            }
+            _ => return None,
+        };
+    let named = subcommands.iter().find_map(|words| syntax.package_after(words, &args))?;
+    Package::parse(syntax.ecosystem, named)
+}
+
+impl Syntax {
+    fn package_after<'a>(
+        &self,
+        mut subcommand: &'a [&'a str],
+        args: &[&'a str],
+    ) -> Option<&'a str> {
+        let mut args = args.iter().copied();
+        while let Some(arg) = args.next() {
+            let (option, inline) =
+                arg.split_once('=').map_or((arg, None), |(option, value)| (option, Some(value)));
+            if self.package.contains(&option) {
+                return inline.or_else(|| args.next()).filter(|_| subcommand.is_empty());
+            } else if arg.starts_with('-') {
+                if inline.is_none() && self.valued.split(' ').any(|valued| valued == arg) {
+                    args.next();
+                }
+            } else if subcommand.is_empty() {
+                return Some(arg);
+            } else {
+                subcommand = subcommand.strip_prefix(&[arg])?;
+            }
+        }
+        None
+    }
+}
+
+/// The script that an interpreter is told to run. An option that could load other code leaves that
+/// open, so then there is none.
+pub fn script(launch: &Launch) -> Option<&str> {
+    let name = base_name(&launch.command);
+    let skips =
+        |arg: &&String| is_plain_flag(arg) || (*arg == "run" && matches!(name, "bun" | "deno"));
+    let operand = launch.args.iter().find(|arg| !skips(arg)).filter(|_| is_interpreter(name))?;
+    (!operand.starts_with('-')).then_some(operand)
+}
+
+fn is_plain_flag(arg: &str) -> bool {
+    matches!(arg, "-u" | "-B" | "-O" | "-OO" | "-P" | "--no-warnings" | "--enable-source-maps")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn launch(line: &str) -> Launch {
+        let mut words = line.split(' ').map(String::from);
+        Launch { command: words.next().unwrap(), args: words.collect(), ..Launch::default() }
+    }
+
+    #[test]
+    fn runners_name_their_package() {
+        for (line, expected) in [
+            ("/usr/bin/npx -y @scope/server@1.2 --port 1", Some(("@scope/server", Some("1.2")))),
+            ("npx --registry http://r.test -p kit kit-mcp", Some(("kit", None))),
+            ("npm exec --yes -- server", Some(("server", None))),
+            ("pnpm dlx server", Some(("server", None))),
+            ("uvx --python 3.12 My_Server==2", Some(("my-server", Some("2")))),
+            ("uv --directory /x tool run --from=kit[mcp] kit", Some(("kit", None))),
+            ("python3.12 -u -m my_server", Some(("my-server", None))),
+            ("deno run -A npm:@scope/server", Some(("@scope/server", None))),
+            (
+                "docker run -i --rm -e KEY r.test:5000/a/b:v1 stdio",
+                Some(("r.test:5000/a/b", Some("v1"))),
+            ),
+            ("npm install server", None),
+            ("uv run server.py", None),
+            ("python server.py -m x", None),
+            ("npx ./folder", None),
+            ("npx owner/repository", None),
+            ("npx good@npm:other", None),
+            ("npx good@../other", None),
+            ("uvx --from git+https://x.test/a good", None),
+        ] {
+            let found = package(&launch(line));
+            assert_eq!(
+                found.as_ref().map(|found| (&*found.name, found.version.as_deref())),
+                expected,
+                "{line}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_script_counts_only_if_it_is_what_runs() {
+        assert_eq!(script(&launch("/v/bin/python3.11 -u server.py x")), Some("server.py"));
+        assert_eq!(script(&launch("python -cpass server.py")), None);
+        assert_eq!(script(&launch("node --require=./other.js server.js")), None);
+        assert_eq!(script(&launch("./other server.py")), None);
+    }
+}

@@ -1,0 +1,151 @@
+//! Who a server is: what the kernel saw, and what it says of itself.
+
+pub mod launchers;
+mod package;
+
+use std::sync::OnceLock;
+
+pub use package::{Ecosystem, Package};
+use serde::{Deserialize, Serialize};
+
+use crate::detect::mask;
+
+/// Names kept for a server that keeps changing its own.
+const MAX_NAMES: usize = 8;
+const MAX_NAME_BYTES: usize = 512;
+
+/// One `execve`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Launch {
+    /// The path given to `execve`.
+    pub command: String,
+    /// The launcher gave just the base name, and left the rest to `PATH`. For display only.
+    pub by_name: bool,
+    pub args: Vec<String>,
+    /// The arguments were too long to record in full.
+    pub cut: bool,
+    pub uid: u32,
+    pub user: Option<String>,
+    /// SHA-256 of the executable and of its script, where they were taken.
+    pub digests: Vec<String>,
+    /// Equal for two launches of the same files, in the same way, by the same user.
+    pub fingerprint: Option<String>,
+}
+
+impl Launch {
+    /// The command as its launcher wrote it.
+    pub fn written(&self) -> &str {
+        if self.by_name { base_name(&self.command) } else { &self.command }
+    }
+}
+
+/// What the kernel saw, which a server cannot claim.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    /// From what the client started to the program that reads the messages.
+    pub chain: Vec<Launch>,
+    pub pid: Option<u32>,
+    pub client_pid: Option<u32>,
+    pub container: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Server {
+    /// Ties one session's events together.
+    pub(crate) entity: String,
+    pub(crate) identity: Identity,
+    pub(crate) packages: Vec<Package>,
+    /// Extra attributes for its events.
+    pub(crate) labels: Vec<(&'static str, String)>,
+    names: Vec<String>,
+    masked: OnceLock<Masked>,
+}
+
+/// The first launch and the name, fit for an event.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Masked {
+    pub command: String,
+    pub args: Vec<String>,
+    pub line: String,
+    pub name: Option<String>,
+}
+
+impl Server {
+    pub fn new(entity: String, identity: Identity) -> Self {
+        let mut server = Self { entity, ..Self::default() };
+        server.identify(identity);
+        server
+    }
+
+    pub fn entity(&self) -> &str {
+        &self.entity
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    pub fn packages(&self) -> &[Package] {
+        &self.packages
+    }
+
+    pub fn identify(&mut self, identity: Identity) {
+        self.packages = identity.chain.iter().filter_map(launchers::package).collect();
+        self.identity = identity;
+        self.masked.take();
+    }
+
+    pub fn label(&mut self, attribute: &'static str, value: String) {
+        self.labels.push((attribute, value));
+    }
+
+    /// Adds a name that the server gives itself. Names only ever add deny lists.
+    pub fn declare(&mut self, name: &str) {
+        if self.names.len() < MAX_NAMES {
+            self.names.push(kept(name).to_owned());
+            self.masked.take();
+        }
+    }
+
+    pub(crate) fn has_name(&self, name: &str) -> bool {
+        self.names.iter().any(|known| known == kept(name))
+    }
+
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.names.iter().map(String::as_str).find(|name| !name.is_empty())
+    }
+
+    /// Everything that a policy's server key may call it.
+    pub(crate) fn aliases(&self) -> impl Iterator<Item = &str> {
+        self.names
+            .iter()
+            .chain(self.packages.iter().map(|package| &package.name))
+            .map(String::as_str)
+    }
+
+    pub(crate) fn masked(&self) -> &Masked {
+        self.masked.get_or_init(|| {
+            let name = self.name().map(mask::text);
+            let Some(launch) = self.identity.chain.first() else {
+                return Masked { name, ..Masked::default() };
+            };
+            let (command, args) = (mask::text(launch.written()), mask::arguments(&launch.args));
+            let line =
+                std::iter::once(&command).chain(&args).cloned().collect::<Vec<_>>().join(" ");
+            Masked { command, args, line, name }
+        })
+    }
+
+    pub(crate) fn command_line(&self) -> String {
+        self.masked().line.clone()
+    }
+}
+
+fn kept(name: &str) -> &str {
+    let name = name.trim();
+    &name[..name.floor_char_boundary(MAX_NAME_BYTES)]
+}
+
+pub fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}

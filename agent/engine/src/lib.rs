@@ -1,0 +1,15 @@
+//! Every decision that mcpward makes: bytes, identity and the time go in, a verdict comes out.
+//!
+//! The crate has no runtime, opens no file and reads no clock, so a relay, a tap and
+//! `mcpward check` all get the same answer.
+
+mod checks;
+mod detect;
+pub mod event;
+pub mod identity;
+mod json;
+pub mod mcp;
+pub mod policy;
+
+pub use checks::{LaunchWatch, Recognition};
+pub use json::compact;

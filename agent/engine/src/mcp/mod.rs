@@ -1,0 +1,45 @@
+//! The protocol: cutting a stream into messages, recognising MCP, and judging a session.
+
+mod framing;
+mod message;
+mod pending;
+mod refusal;
+mod session;
+mod sniff;
+
+pub use framing::{Frame, Framer, MAX_MESSAGE_BYTES};
+pub use session::{End, Forward, Session, Verdict};
+pub use sniff::{Sniff, sniff};
+
+/// One end of a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peer {
+    Client,
+    Server,
+}
+
+/// The three things that a server offers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Tool,
+    Resource,
+    Prompt,
+}
+
+impl Kind {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Tool => "tool",
+            Self::Resource => "resource",
+            Self::Prompt => "prompt",
+        }
+    }
+
+    pub(crate) fn title(self) -> &'static str {
+        match self {
+            Self::Tool => "Tool",
+            Self::Resource => "Resource",
+            Self::Prompt => "Prompt",
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! What a session remembers between messages. Each table is bounded.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::SystemTime,
+};
+
+use super::Kind;
+use crate::json::Value;
+
+/// Requests that one side may have unanswered at a time.
+pub(super) const MAX_IN_FLIGHT: usize = 16 * 1024;
+/// Tasks whose origin is remembered. An older one gets every result rule.
+const MAX_TASKS: usize = 4096;
+/// The part of a name or URI that is kept for events.
+const MAX_NAME_CHARS: usize = 2048;
+
+/// An id, such that two spellings of one id are equal and `1` differs from `"1"`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Id {
+    Small(i64),
+    Large(String),
+    Text(String),
+}
+
+impl Id {
+    pub fn of(id: Value) -> Self {
+        match (id.as_str(), id.raw().parse()) {
+            (Some(text), _) => Self::Text(text.to_owned()),
+            (None, Ok(number)) => Self::Small(number),
+            (None, Err(_)) => Self::Large(id.raw().to_owned()),
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        match self {
+            Self::Small(number) => number.to_string(),
+            Self::Large(token) => token.clone(),
+            Self::Text(text) => serde_json::Value::from(text.as_str()).to_string(),
+        }
+    }
+}
+
+/// A tool, resource or prompt that was asked for.
+#[derive(Clone, Debug)]
+pub(super) struct Target {
+    pub kind: Kind,
+    pub name: String,
+}
+
+impl Target {
+    pub fn new(kind: Kind, name: &str) -> Self {
+        let end = name.char_indices().nth(MAX_NAME_CHARS).map_or(name.len(), |(end, _)| end);
+        Self { kind, name: name[..end].to_owned() }
+    }
+}
+
+/// A request that gets an `mcp_request` event when it ends.
+#[derive(Debug)]
+pub(super) struct Call {
+    pub event: u64,
+    pub method: &'static str,
+    pub target: Target,
+    pub started: SystemTime,
+}
+
+/// What a request's answer will carry.
+#[derive(Debug)]
+pub(super) enum Expect {
+    Call(Call),
+    /// The output of a task, and what started that task if it is known.
+    Task(Option<Kind>),
+    /// The answer to our own probe, which the client must not see.
+    Probe,
+    Nothing,
+}
+
+/// The client's requests that await an answer.
+#[derive(Debug, Default)]
+pub(super) struct InFlight {
+    requests: HashMap<Id, Expect>,
+    tool_calls: usize,
+}
+
+impl InFlight {
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    pub fn contains(&self, id: &Id) -> bool {
+        self.requests.contains_key(id)
+    }
+
+    /// Whether what the server says now may be a tool's output.
+    pub fn has_tool_call(&self) -> bool {
+        self.tool_calls > 0
+    }
+
+    /// Returns the request that had this id before.
+    pub fn insert(&mut self, id: Id, expect: Expect) -> Option<Expect> {
+        let replaced = self.remove(&id);
+        self.tool_calls += usize::from(expect.is_tool_output());
+        self.requests.insert(id, expect);
+        replaced
+    }
+
+    pub fn remove(&mut self, id: &Id) -> Option<Expect> {
+        let expect = self.requests.remove(id)?;
+        self.tool_calls -= usize::from(expect.is_tool_output());
+        Some(expect)
+    }
+
+    pub fn drain(&mut self) -> HashMap<Id, Expect> {
+        std::mem::take(self).requests
+    }
+}
+
+impl Expect {
+    fn is_tool_output(&self) -> bool {
+        match self {
+            Self::Call(call) => call.target.kind == Kind::Tool,
+            Self::Task(kind) => kind.is_none_or(|kind| kind == Kind::Tool),
+            Self::Probe | Self::Nothing => false,
+        }
+    }
+}
+
+/// Which call started each task.
+#[derive(Debug, Default)]
+pub(super) struct Tasks {
+    origins: HashMap<String, Target>,
+    order: VecDeque<String>,
+}
+
+impl Tasks {
+    pub fn origin(&self, task: &str) -> Option<&Target> {
+        self.origins.get(task)
+    }
+
+    pub fn insert(&mut self, task: &str, origin: Target) {
+        if task.len() > MAX_NAME_CHARS || self.origins.contains_key(task) {
+            return;
+        }
+        if self.order.len() == MAX_TASKS
+            && let Some(oldest) = self.order.pop_front()
+        {
+            self.origins.remove(&oldest);
+        }
+        self.order.push_back(task.to_owned());
+        self.origins.insert(task.to_owned(), origin);
+    }
+}

@@ -1,0 +1,82 @@
+//! Takes denied tools, resources and prompts out of results.
+
+use super::{Turn, envelope::Stop};
+use crate::{
+    checks::{Effect, Subject},
+    json::{Edits, Fault, Value},
+    mcp::Kind,
+};
+
+/// How long a client may cache a result that policy shaped.
+const MAX_TTL_MS: f64 = 10_000.0;
+
+type Paths = &'static [&'static [&'static str]];
+
+/// Each array that can name something denied, and where in an item the name may be.
+const LISTS: [(&str, Kind, Paths); 8] = [
+    ("tools", Kind::Tool, &[&["name"]]),
+    ("prompts", Kind::Prompt, &[&["name"]]),
+    ("resources", Kind::Resource, &[&["uri"]]),
+    ("resourceTemplates", Kind::Resource, &[&["uriTemplate"]]),
+    ("skills", Kind::Resource, &[&["uri"]]),
+    ("contents", Kind::Resource, &[&["uri"]]),
+    ("content", Kind::Resource, &[&["uri"], &["resource", "uri"]]),
+    ("messages", Kind::Resource, &[&["content", "uri"], &["content", "resource", "uri"]]),
+];
+
+impl Turn<'_> {
+    /// Goes by the result's shape alone, so no trick with ids gets a list past.
+    pub(super) fn filter_lists(&mut self, result: Value, edits: &mut Edits) -> Result<(), Stop> {
+        let mut filtered = false;
+        for (key, kind, paths) in LISTS {
+            let Some(list) = result.get(key)? else {
+                continue;
+            };
+            let items = names(list, paths)?;
+            if items.is_empty() {
+                continue;
+            }
+            let violations = self
+                .policy
+                .inspect(&Subject::Listing { kind, key, items: &items }, &self.session.server);
+            let mut unwanted = Vec::new();
+            for violation in violations.iter().filter(|violation| violation.enforced) {
+                if let Effect::Remove(indices) = &violation.finding.effect {
+                    unwanted.extend_from_slice(indices);
+                }
+            }
+            self.record(violations)?;
+            if !unwanted.is_empty() {
+                unwanted.sort_unstable();
+                edits.remove_items(list, &unwanted);
+                filtered = true;
+            }
+        }
+        if filtered {
+            limit_caching(result, edits)?;
+        }
+        Ok(())
+    }
+}
+
+fn names<'a>(list: Value<'a>, paths: Paths) -> Result<Vec<(usize, &'a str)>, Fault> {
+    let mut names = Vec::new();
+    for (index, item) in list.items().enumerate() {
+        for path in paths {
+            names.extend(item.text(path)?.map(|name| (index, name)));
+        }
+    }
+    Ok(names)
+}
+
+fn limit_caching(result: Value, edits: &mut Edits) -> Result<(), Fault> {
+    if let Some(scope) = result.get("cacheScope")? {
+        edits.replace(scope, "\"private\"");
+    }
+    if let Some(ttl) = result.get("ttlMs")?
+        && ttl.raw().parse().is_ok_and(|ttl: f64| ttl > MAX_TTL_MS)
+    {
+        edits.replace(ttl, MAX_TTL_MS.to_string());
+    }
+    Ok(())
+}

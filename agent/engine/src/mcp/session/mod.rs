@@ -1,0 +1,218 @@
+//! One conversation between a client and a server, whatever carries it.
+
+mod client;
+mod envelope;
+mod lists;
+mod server;
+mod standing;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::HashSet, sync::Arc, time::SystemTime};
+
+use super::{
+    Frame, Peer,
+    pending::{Call, Expect, Id, InFlight, Tasks},
+    refusal::Refusal,
+};
+use crate::{
+    checks::{Effect, Subject, Violation},
+    event::{Detail, Event, EventIds, Outcome},
+    identity::Server,
+    policy::{OnViolation, Policy},
+};
+use envelope::Overflow;
+use standing::Standing;
+
+/// What goes to the other peer in a frame's place.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub enum Forward {
+    /// The frame, byte for byte.
+    Original,
+    Replaced(Vec<u8>),
+    #[default]
+    Nothing,
+    /// Nothing. The frame is not a message and belongs on the server's stderr.
+    Divert,
+    /// Nothing yet. Offer the frame again, before any later one, once [`Session::is_waiting`] is
+    /// false.
+    Later,
+}
+
+/// Who must be killed, once the verdict's messages are delivered.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct End {
+    pub server: bool,
+    pub client: bool,
+    /// A line for the user.
+    pub reason: String,
+}
+
+/// The transport sends `forward` first, and then the lines that the engine wrote itself.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Verdict {
+    pub forward: Forward,
+    pub to_client: Vec<u8>,
+    pub to_server: Vec<u8>,
+    pub end: Option<End>,
+}
+
+pub struct Session {
+    server: Arc<Server>,
+    standing: Standing,
+    ids: Arc<EventIds>,
+    events: Vec<Event>,
+    connect_event: Option<u64>,
+    client_requests: InFlight,
+    server_requests: HashSet<Id>,
+    tasks: Tasks,
+    /// For the client and the server, the line over the limit that it is in the middle of.
+    overflows: [Option<Overflow>; 2],
+}
+
+/// The judging of one frame or one change.
+struct Turn<'a> {
+    session: &'a mut Session,
+    policy: &'a Policy,
+    now: SystemTime,
+    /// The `mcp_request` event that violations found now belong to.
+    source: Option<u64>,
+    verdict: Verdict,
+}
+
+impl Session {
+    /// A session with a program that reads MCP and may or may not turn out to be a server.
+    pub fn new(server: Server, ids: Arc<EventIds>) -> Self {
+        Self {
+            server: Arc::new(server),
+            standing: Standing::default(),
+            ids,
+            events: Vec::new(),
+            connect_event: None,
+            client_requests: InFlight::default(),
+            server_requests: HashSet::new(),
+            tasks: Tasks::default(),
+            overflows: [None, None],
+        }
+    }
+
+    pub fn server(&self) -> &Server {
+        &self.server
+    }
+
+    /// Changes what is known of the server. Call [`Self::review`] afterwards.
+    pub fn server_mut(&mut self) -> &mut Server {
+        Arc::make_mut(&mut self.server)
+    }
+
+    pub fn judge(
+        &mut self,
+        policy: &Policy,
+        from: Peer,
+        frame: &Frame,
+        now: SystemTime,
+    ) -> Verdict {
+        self.turn(policy, now, |turn| match frame {
+            Frame::Line(line) => turn.line(from, line),
+            Frame::Oversized { piece, last } => turn.oversized(from, piece, *last),
+        })
+    }
+
+    /// Ends the session, recording the calls that were never answered.
+    pub fn close(&mut self, now: SystemTime) {
+        for (id, expect) in self.client_requests.drain() {
+            // A filter that was fed a transcript answers nothing, and that is not news.
+            if self.connect_event.is_some() {
+                self.finish(Some(&id), expect, Outcome::Unanswered, now);
+            }
+        }
+    }
+
+    pub fn take_events(&mut self) -> impl Iterator<Item = Event> {
+        self.events.drain(..)
+    }
+
+    fn turn(&mut self, policy: &Policy, now: SystemTime, work: impl FnOnce(&mut Turn)) -> Verdict {
+        let mut turn =
+            Turn { session: self, policy, now, source: None, verdict: Verdict::default() };
+        work(&mut turn);
+        turn.answer_the_abandoned();
+        turn.verdict
+    }
+
+    fn emit(&mut self, id: u64, time: SystemTime, detail: Detail) {
+        self.events.push(Event { id, time, server: Some(self.server.clone()), detail });
+    }
+
+    fn connect(&mut self, now: SystemTime) -> u64 {
+        self.connect_event.unwrap_or_else(|| {
+            let id = self.ids.next(now);
+            self.emit(id, now, Detail::Connect);
+            *self.connect_event.insert(id)
+        })
+    }
+
+    fn finish(&mut self, id: Option<&Id>, expect: Expect, outcome: Outcome, now: SystemTime) {
+        if let Expect::Call(Call { event, method, target, started }) = expect {
+            let detail = Detail::Request {
+                method,
+                kind: target.kind,
+                name: target.name,
+                request_id: id.map(|id| match id {
+                    Id::Text(text) => text.clone(),
+                    number => number.to_json(),
+                }),
+                outcome,
+                duration: now.duration_since(started).unwrap_or_default(),
+            };
+            self.emit(event, started, detail);
+        }
+    }
+}
+
+impl Turn<'_> {
+    /// Runs every check on `subject` and records what they find.
+    fn inspect(&mut self, subject: &Subject) -> Result<(), Refusal> {
+        let violations = self.policy.inspect(subject, &self.session.server);
+        self.record(violations)
+    }
+
+    /// Records violations. The strictest one decides.
+    fn record(&mut self, violations: Vec<Violation>) -> Result<(), Refusal> {
+        let mut first = None;
+        for violation in violations {
+            let connect = self.session.connect(self.now);
+            let event = self.session.ids.next(self.now);
+            if violation.enforced && violation.finding.effect == Effect::Block {
+                let refusal = Refusal::new(&violation, event);
+                match violation.on_violation {
+                    OnViolation::Block => {}
+                    OnViolation::KillServer => self.end_server(&refusal),
+                    OnViolation::KillClient => self.ending(&refusal).client = true,
+                }
+                first.get_or_insert(refusal);
+            }
+            let source = self.source.unwrap_or(connect);
+            self.session.emit(
+                event,
+                self.now,
+                Detail::Violation { violation: Box::new(violation), source },
+            );
+        }
+        first.map_or(Ok(()), Err)
+    }
+
+    fn ending(&mut self, refusal: &Refusal) -> &mut End {
+        self.verdict.end.get_or_insert_with(|| End { reason: refusal.line(), ..End::default() })
+    }
+
+    fn send(&mut self, to: Peer, message: &str) {
+        let lines = match to {
+            Peer::Client => &mut self.verdict.to_client,
+            Peer::Server => &mut self.verdict.to_server,
+        };
+        lines.extend_from_slice(message.as_bytes());
+        lines.push(b'\n');
+    }
+}

@@ -1,0 +1,184 @@
+//! Messages from the server.
+
+use super::{
+    Turn,
+    envelope::{Fate, Stop},
+    standing::Standing,
+};
+use crate::{
+    checks::{Content, Flow, Subject},
+    event::Outcome,
+    json::{Edits, Fault, Value},
+    mcp::{
+        Kind,
+        message::{Method, Request, Response},
+        pending::{Expect, Id, MAX_IN_FLIGHT},
+    },
+};
+
+const SERVER_INFO: &str = "io.modelcontextprotocol/serverInfo";
+
+impl Turn<'_> {
+    pub(super) fn server_response(
+        &mut self,
+        whole: Value,
+        response: &Response,
+    ) -> Result<Fate, Stop> {
+        if response.has_version {
+            self.learn_name(response.body)?;
+            self.answered(whole);
+        }
+        if matches!(self.session.standing, Standing::Ended(_)) {
+            // Every request that awaits an answer gets the reason instead.
+            return Ok(Fate::Drop);
+        }
+        let id = response.id.map(Id::of);
+        let expect = id.as_ref().and_then(|id| self.session.client_requests.remove(id));
+        let judged = self.check_answer(response, expect.as_ref());
+        let is_error = response.failed
+            || response
+                .body
+                .get("isError")
+                .is_ok_and(|flag| flag.is_some_and(|flag| flag.raw() == "true"));
+        let outcome = match judged {
+            Err(_) if self.policy.enforces() => Outcome::Blocked,
+            _ if is_error => Outcome::Error,
+            _ => Outcome::Ok,
+        };
+        match expect {
+            Some(Expect::Probe) => return Ok(Fate::Drop),
+            Some(expect) => self.session.finish(id.as_ref(), expect, outcome, self.now),
+            None => {}
+        }
+        judged.map(Fate::Forward)
+    }
+
+    pub(super) fn server_request(&mut self, request: &Request) -> Result<Fate, Stop> {
+        let Some(params) = request.params else {
+            return self.await_client(request);
+        };
+        let mut edits = Edits::default();
+        match request.method {
+            Method::ResourceUpdated => {
+                if let Some(name) = request.target(&["uri"])? {
+                    self.inspect(&Subject::Use { kind: Kind::Resource, name, path: &["uri"] })?;
+                }
+            }
+            Method::Cancelled => {
+                if let Some(id) = request.param(&["requestId"])? {
+                    self.session.server_requests.remove(&Id::of(id));
+                }
+            }
+            Method::TaskChanged => {
+                let origin = self.task_origin(request)?;
+                if let Some(origin) = &origin {
+                    self.inspect(&Subject::Use {
+                        kind: origin.kind,
+                        name: &origin.name,
+                        path: &["taskId"],
+                    })?;
+                }
+                self.check_output(
+                    params,
+                    Flow::Output(origin.map(|origin| origin.kind)),
+                    &mut edits,
+                )?;
+            }
+            // Under 2026-07-28, sampling and elicitation arrive inside the tool's result. The same
+            // rules apply when they, or logs and progress, arrive beside it.
+            method
+                if (method == Method::Aside
+                    || (method == Method::Unknown && request.id.is_some()))
+                    && self.session.client_requests.has_tool_call() =>
+            {
+                let flow = Flow::Output(Some(Kind::Tool));
+                self.inspect(&Subject::Text(Content::protocol(flow, params).under("params")))?;
+            }
+            _ => {}
+        }
+        self.await_client(request)?;
+        Ok(Fate::Forward(edits))
+    }
+
+    fn await_client(&mut self, request: &Request) -> Result<Fate, Stop> {
+        let proven = self.session.is_proven();
+        let requests = &mut self.session.server_requests;
+        match request.id.filter(|_| proven) {
+            Some(_) if requests.len() >= MAX_IN_FLIGHT => {
+                Err(Fault::Protocol("16384 requests already await an answer").into())
+            }
+            Some(id) if !requests.insert(Id::of(id)) => {
+                Err(Fault::Protocol("another request with its id awaits an answer").into())
+            }
+            _ => Ok(Fate::pass()),
+        }
+    }
+
+    fn learn_name(&mut self, result: Value) -> Result<(), Fault> {
+        let declared = match result.text(&["serverInfo", "name"])? {
+            None => result.text(&["_meta", SERVER_INFO, "name"])?,
+            name => name,
+        };
+        if let Some(name) = declared
+            && !self.session.server.has_name(name)
+        {
+            self.session.server_mut().declare(name);
+        }
+        Ok(())
+    }
+
+    fn check_answer(
+        &mut self,
+        response: &Response,
+        expect: Option<&Expect>,
+    ) -> Result<Edits, Stop> {
+        let body = response.body;
+        // The shape counts as well as the id: a client matches `"1"` with `1`, and a server may
+        // round a large id to that of another request.
+        let shape = [
+            ("content", Kind::Tool),
+            ("structuredContent", Kind::Tool),
+            ("messages", Kind::Prompt),
+            ("contents", Kind::Resource),
+        ];
+        let mut looks_like = None;
+        for (key, kind) in shape {
+            looks_like = looks_like.or(body.get(key)?.map(|_| kind));
+        }
+        let asked_for = match expect {
+            Some(Expect::Call(call)) => {
+                self.source = Some(call.event);
+                let task = body.text(&["taskId"])?.or(body.text(&["task", "taskId"])?);
+                if let Some(task) = task {
+                    self.session.tasks.insert(task, call.target.clone());
+                }
+                Some(Some(call.target.kind))
+            }
+            Some(Expect::Task(kind)) => Some(*kind),
+            Some(Expect::Nothing | Expect::Probe) => None,
+            None if self.session.is_proven() || looks_like.is_some() => Some(None),
+            None => None,
+        };
+        let mut edits = Edits::default();
+        let output = match (asked_for, looks_like) {
+            (Some(Some(asked)), Some(looks)) if asked != looks => None,
+            (Some(kind), _) => kind,
+            (None, Some(_)) => looks_like,
+            (None, None) => {
+                self.filter_lists(body, &mut edits)?;
+                return Ok(edits);
+            }
+        };
+        self.check_output(body, Flow::Output(output), &mut edits)?;
+        Ok(edits)
+    }
+
+    /// Applies the result rules to a result, or to a task that may hold one.
+    fn check_output(&mut self, body: Value, flow: Flow, edits: &mut Edits) -> Result<(), Stop> {
+        self.filter_lists(body, edits)?;
+        if let Some(inner) = body.get("result")? {
+            self.filter_lists(inner, edits)?;
+        }
+        Ok(self.inspect(&Subject::Text(Content::protocol(flow, body)))?)
+    }
+}

@@ -1,0 +1,262 @@
+//! Whether the program on the other end is an MCP server, and whether it may be one.
+//!
+//! Reading MCP is grounds to judge messages. Only answering it, or being known, is grounds to kill.
+
+use std::{
+    collections::HashSet,
+    hash::{DefaultHasher, Hasher},
+    time::SystemTime,
+};
+
+use super::{Session, Turn, Verdict};
+use crate::{
+    checks::{Effect, Finding, Recognition, Subject, Violation},
+    event::Outcome,
+    json::Value,
+    mcp::{
+        Peer,
+        message::{Message, Method},
+        pending::{Expect, Id},
+        refusal::Refusal,
+    },
+    policy::{OnViolation, Policy},
+};
+
+const PROBE_ID: &str = "mcpward-probe";
+/// Responses remembered from a transcript, so that a filter's echo of one is not an answer.
+const MAX_ECHOES: usize = 64 * 1024;
+
+#[derive(Debug)]
+pub(super) enum Standing {
+    Unproven {
+        probation: Probation,
+        /// Hashes of the responses that came from the client's side.
+        echoes: HashSet<u64>,
+    },
+    /// It answered. `reported` holds the descriptions of connection violations already on file.
+    Proven { reported: Vec<String> },
+    /// It is being killed. The client's requests get the reason.
+    Ended(Refusal),
+}
+
+/// How far along the test of a reader that connection rules deny is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Probation {
+    NotAsked,
+    /// It has one harmless request, and gets nothing more until it shows what it is.
+    Asked,
+    /// It took the request and waited for more input, as a filter does and a server does not.
+    Passed,
+}
+
+impl Default for Standing {
+    fn default() -> Self {
+        Self::Unproven { probation: Probation::NotAsked, echoes: HashSet::new() }
+    }
+}
+
+impl Session {
+    /// Declares the program a server, as the user of `mcpward proxy` does.
+    pub fn vouch(&mut self, policy: &Policy, now: SystemTime) -> Verdict {
+        self.turn(policy, now, |turn| turn.prove())
+    }
+
+    /// Takes the program for a server that connection rules admit, to judge messages alone.
+    pub fn assume_admitted(&mut self) {
+        self.standing = Standing::Proven { reported: Vec::new() };
+    }
+
+    /// Applies connection rules again, after the policy or the server's identity changed.
+    pub fn review(&mut self, policy: &Policy, now: SystemTime) -> Verdict {
+        self.turn(policy, now, |turn| turn.check_connection())
+    }
+
+    /// Judges a launch that has not run its first instruction.
+    pub fn judge_launch(
+        &mut self,
+        policy: &Policy,
+        known: Recognition,
+        now: SystemTime,
+    ) -> Verdict {
+        self.turn(policy, now, |turn| {
+            let violations = policy.inspect(&Subject::Launch(known), &turn.session.server);
+            // What is only observed is reported when the server answers.
+            if violations.iter().any(|violation| violation.enforced) {
+                turn.deny(violations);
+            }
+        })
+    }
+
+    /// Judges a reader of MCP whose messages cannot be intercepted.
+    pub fn judge_unreachable(&mut self, policy: &Policy, why: &str, now: SystemTime) -> Verdict {
+        let finding = Finding {
+            check: "check_interception",
+            title: "MCP stdio server cannot be inspected".into(),
+            description: why.to_owned(),
+            reason: format!("this MCP server's messages cannot be inspected: {why}"),
+            location: "message.command message.args".into(),
+            content: self.server.command_line(),
+            effect: Effect::Block,
+        };
+        self.turn(policy, now, |turn| turn.deny(vec![turn.own_violation(finding)]))
+    }
+
+    /// Whether the client's next frame has to wait for the reader to show what it is.
+    pub fn is_waiting(&self, policy: &Policy) -> bool {
+        self.denied_probation(policy) == Some(Probation::Asked)
+    }
+
+    /// Tells the session that the reader waits for more input without having answered.
+    pub fn reader_wants_more(&mut self) {
+        if let Standing::Unproven { probation, .. } = &mut self.standing {
+            *probation = Probation::Passed;
+        }
+    }
+
+    pub fn is_proven(&self) -> bool {
+        !matches!(self.standing, Standing::Unproven { .. })
+    }
+
+    fn denied_probation(&self, policy: &Policy) -> Option<Probation> {
+        let Standing::Unproven { probation, .. } = self.standing else {
+            return None;
+        };
+        let violations = policy.inspect(&Subject::Connection, &self.server);
+        violations.iter().any(|violation| violation.enforced).then_some(probation)
+    }
+}
+
+impl Turn<'_> {
+    /// A violation of the agent's own rules, which hold whenever any policy rule enforces.
+    pub(super) fn own_violation(&self, finding: Finding) -> Violation {
+        Violation {
+            finding,
+            enforced: self.policy.enforces(),
+            on_violation: OnViolation::Block,
+            file: None,
+        }
+    }
+
+    /// Decides whether a client's message must wait. A denied reader first gets one harmless
+    /// request: the client's own if this is one, and ours if it is a call.
+    pub(super) fn must_wait(&mut self, root: Value) -> bool {
+        if self.session.denied_probation(self.policy) != Some(Probation::NotAsked) {
+            return false;
+        }
+        let wait = match Message::read(root) {
+            Ok(Message::Request(request)) => match request.id {
+                Some(id) if request.method.is_harmless() => !is_plain_request(root, id),
+                None if matches!(request.method, Method::Ping | Method::Cancelled) => return false,
+                _ => true,
+            },
+            _ if root.is_array() => true,
+            _ => return false,
+        };
+        if let Standing::Unproven { probation, .. } = &mut self.session.standing {
+            *probation = Probation::Asked;
+        }
+        if wait {
+            self.probe();
+        }
+        wait
+    }
+
+    /// Servers of older revisions answer this with an error, which is as good.
+    fn probe(&mut self) {
+        let probe = serde_json::json!({
+            "jsonrpc": "2.0",
+            "id": PROBE_ID,
+            "method": "server/discover",
+            "params": {"_meta": {
+                "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+                "io.modelcontextprotocol/clientCapabilities": {},
+            }},
+        });
+        self.session.client_requests.insert(Id::Text(PROBE_ID.into()), Expect::Probe);
+        self.send(Peer::Server, &probe.to_string());
+    }
+
+    /// Notes a response that is going *to* the reader, as in a transcript.
+    pub(super) fn expect_echo(&mut self, response: Value) {
+        if let Standing::Unproven { echoes, .. } = &mut self.session.standing {
+            if echoes.len() == MAX_ECHOES {
+                echoes.clear();
+            }
+            echoes.insert(hash_without_blanks(response));
+        }
+    }
+
+    /// Notes a response that came from the reader.
+    pub(super) fn answered(&mut self, response: Value) {
+        if let Standing::Unproven { echoes, .. } = &self.session.standing
+            && !echoes.contains(&hash_without_blanks(response))
+        {
+            self.prove();
+        }
+    }
+
+    fn prove(&mut self) {
+        self.session.assume_admitted();
+        self.session.connect(self.now);
+        self.check_connection();
+    }
+
+    fn check_connection(&mut self) {
+        let Standing::Proven { reported } = &mut self.session.standing else {
+            return;
+        };
+        let mut violations = self.policy.inspect(&Subject::Connection, &self.session.server);
+        let key =
+            |violation: &Violation| format!("{:?} {}", violation.file, violation.finding.check);
+        let before = std::mem::replace(reported, violations.iter().map(key).collect());
+        violations.retain(|violation| violation.enforced || !before.contains(&key(violation)));
+        self.deny(violations);
+    }
+
+    fn deny(&mut self, violations: Vec<Violation>) {
+        let source = self.source.take();
+        if let Err(refusal) = self.record(violations) {
+            self.end_server(&refusal);
+        }
+        self.source = source;
+    }
+
+    pub(super) fn end_server(&mut self, refusal: &Refusal) {
+        self.ending(refusal).server = true;
+        self.session.standing = Standing::Ended(refusal.clone());
+    }
+
+    /// Gives the reason to every request that an ended server will now never answer.
+    pub(super) fn answer_the_abandoned(&mut self) {
+        let Standing::Ended(refusal) = &self.session.standing else {
+            return;
+        };
+        let refusal = refusal.clone();
+        for (id, expect) in self.session.client_requests.drain() {
+            if !matches!(expect, Expect::Probe) {
+                self.send(Peer::Client, &refusal.response(Some(&id.to_json())));
+            }
+            self.session.finish(Some(&id), expect, Outcome::Blocked, self.now);
+        }
+    }
+}
+
+/// Whether every SDK answers this request. Some ignore one with an unknown key or a large id.
+fn is_plain_request(request: Value, id: Value) -> bool {
+    let known = |(key, value): (&str, Value)| match key {
+        "jsonrpc" => value.as_str() == Some("2.0"),
+        "params" => {
+            value.is_object()
+                && value.get("_meta").is_ok_and(|meta| meta.is_none_or(Value::is_object))
+        }
+        _ => matches!(key, "id" | "method"),
+    };
+    let small = id.as_str().is_some() || id.raw().parse::<i32>().is_ok();
+    small && matches!(request.get("jsonrpc"), Ok(Some(_))) && request.entries().all(known)
+}
+
+fn hash_without_blanks(value: Value) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.raw().split_ascii_whitespace().for_each(|word| hasher.write(word.as_bytes()));
+    hasher.finish()
+}

@@ -1,0 +1,130 @@
+//! Tells MCP from everything else that is sent to a program's stdin.
+
+use std::sync::LazyLock;
+
+use super::message::Method;
+use crate::{
+    detect::fixed,
+    json::{Glimpse, Skimmer},
+};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+pub enum Sniff {
+    Other,
+    /// The last line is unfinished and may become MCP.
+    Undecided,
+    Mcp,
+}
+
+/// Looks for a line that a server would take for an MCP request.
+pub fn sniff(bytes: &[u8]) -> Sniff {
+    let of_line = |line: &[u8]| {
+        let whole = of_text(line, !line.ends_with(b"\n"));
+        // Python also ends a line at a bare carriage return.
+        let parts = line.split(|&byte| byte == b'\r').skip(1);
+        parts.map(|part| of_text(part, false)).fold(whole, Sniff::max)
+    };
+    let lines = bytes.split_inclusive(|&byte| byte == b'\n');
+    lines.map(of_line).max().unwrap_or(Sniff::Other)
+}
+
+/// `line` without a byte-order mark or the blanks round it.
+pub(super) fn bare(line: &[u8]) -> &[u8] {
+    let line = line.trim_ascii_start();
+    line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii()
+}
+
+/// Whether `text` begins as a message or a batch does. `[INFO] started` does not.
+pub(super) fn opens_like_a_message(text: &[u8]) -> bool {
+    match bare(text) {
+        [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'{', ..]),
+        text => text.starts_with(b"{"),
+    }
+}
+
+fn of_text(text: &[u8], unfinished: bool) -> Sniff {
+    if !opens_like_a_message(text) {
+        return Sniff::Other;
+    }
+    let skimmer = Skimmer::over(text);
+    let methods = || skimmer.glimpses.iter().flat_map(|glimpse| &glimpse.methods);
+    let has = |wanted: fn(Method) -> bool| methods().any(|name| wanted(Method::of(name)));
+    let initializes = has(|method| method == Method::Initialize);
+    if has(Method::is_only_mcp) || (initializes && names_a_revision(text)) {
+        Sniff::Mcp
+    } else if unfinished
+        && skimmer.is_open()
+        && (initializes || skimmer.glimpses.iter().all(is_vague))
+    {
+        Sniff::Undecided
+    } else {
+        Sniff::Other
+    }
+}
+
+fn is_vague(glimpse: &Glimpse) -> bool {
+    let excluded = !glimpse.methods.is_empty() || glimpse.is_answer || glimpse.is_complete;
+    !excluded && (glimpse.has_version || !glimpse.is_foreign)
+}
+
+/// The language server, debug adapter and agent client protocols have `initialize` too. Only MCP
+/// gives `protocolVersion` as a string.
+fn names_a_revision(text: &[u8]) -> bool {
+    static REVISION: LazyLock<regex::Regex> =
+        LazyLock::new(|| fixed(r#""protocolVersion"[ \t\r]*:[ \t\r]*""#));
+    REVISION.is_match(&String::from_utf8_lossy(text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OPENERS: [&str; 5] = [
+        r#"{"method":"initialize","params":{"protocolVersion":"2025-11-25"},"jsonrpc":"2.0","id":0}"#,
+        r#"{"jsonrpc":"2.0","id":"probe","method":"server/discover","params":{}}"#,
+        r#"{"params":{"name":"echo","arguments":{"method":"x"}},"id":1,"method":"tools/call"}"#,
+        r#" [{"jsonrpc":"2.0","id":1,"method":"tools/list"}]"#,
+        r#"{"jsonrpc":"2.0","extra":1,"M\u0065thod":"tools\/call"}"#,
+    ];
+
+    #[test]
+    fn no_prefix_of_an_opener_is_dismissed() {
+        for opener in OPENERS {
+            assert_eq!(sniff(format!("{opener}\n").as_bytes()), Sniff::Mcp, "{opener}");
+            for end in 2..opener.len() {
+                assert_ne!(sniff(&opener.as_bytes()[..end]), Sniff::Other, "{}", &opener[..end]);
+            }
+        }
+    }
+
+    #[test]
+    fn mcp_is_found_behind_other_lines() {
+        for text in [
+            "hello\n\n{\"id\":1,\"method\":\"tools/call\"}\n",
+            "\u{feff}{\"id\":1,\"method\":\"tools/call\"}\r\n",
+            "{\"id\":1,\"method\":\"ping\",\"params\":{\"a\":\r{\"method\":\"tools/call\"}\r}}\n",
+            "{\"id\":1,\"method\":\"ping\",\"method\":\"tools/call\"}\n",
+        ] {
+            assert_eq!(sniff(text.as_bytes()), Sniff::Mcp, "{text}");
+        }
+    }
+
+    #[test]
+    fn other_protocols_and_plain_json_are_not_mcp() {
+        for text in [
+            "Content-Length: 9\r\n\r\n{\"id\":1,\"method\":\"initialize\",\"params\":{\"processId\":1}}",
+            "{\"id\":0,\"method\":\"initialize\",\"params\":{\"protocolVersion\":1}}\n",
+            "{\"jsonrpc\":\"2.0\",\"id\":1,\"method\":\"eth_call\",\"params\":[\"",
+            "{\"log\":{\"method\":\"tools/call\"}}\n",
+            "{\n  \"method\": \"tools/call\"\n}\n",
+            "[{\"id\":1,\"name\":\"a long array that goes on",
+            "[1,2,3",
+            "[INFO] tools/call",
+            "{\"id\":1}",
+        ] {
+            assert_eq!(sniff(text.as_bytes()), Sniff::Other, "{text}");
+        }
+    }
+}

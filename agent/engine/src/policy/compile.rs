@@ -1,0 +1,178 @@
+//! Turns each section into a check, under the nearest switches.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{
+    OnViolation, Policy, PolicyError, Rule, Source,
+    file::{CheckedEntry, ContentRules, DenyList, HttpServers, McpRules, Mode, Switches},
+};
+use crate::{
+    checks::{Builtin, Check, DenyLists, Flow, Patterns, Size, Stdio},
+    detect::commands::Family,
+    identity::base_name,
+    mcp::Kind,
+};
+
+pub(super) struct Compiler {
+    observe: bool,
+    rules: Vec<Rule>,
+    warnings: Vec<String>,
+    /// Some file has a say on the built-in patterns, so the default does not apply.
+    builtin_mentioned: bool,
+    file: Arc<str>,
+    file_may_enforce: bool,
+}
+
+type Compiled = Result<(), Box<dyn std::error::Error>>;
+
+impl Switches {
+    fn within(self, outer: Self) -> Self {
+        Self {
+            enable: self.enable.or(outer.enable),
+            remediate: self.remediate.or(outer.remediate),
+            on_violation: self.on_violation.or(outer.on_violation),
+        }
+    }
+}
+
+impl Compiler {
+    pub fn new(observe: bool) -> Self {
+        Self {
+            observe,
+            rules: Vec::new(),
+            warnings: Vec::new(),
+            builtin_mentioned: false,
+            file: "".into(),
+            file_may_enforce: false,
+        }
+    }
+
+    pub fn add(&mut self, source: &Source) -> Result<(), PolicyError> {
+        let file = source.parse()?;
+        self.file = base_name(&source.path).into();
+        self.file_may_enforce = !self.observe && file.mode.is_none_or(|mode| mode == Mode::Enforce);
+        let inner =
+            file.mcp.as_ref().map(|mcp| (mcp.rules(), mcp.switches().within(file.switches())));
+        for (rules, switches) in [(file.rules(), file.switches())].into_iter().chain(inner) {
+            self.mcp(&rules, switches).map_err(|error| source.error(None, error))?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Policy {
+        if !self.builtin_mentioned {
+            let check = Box::new(Builtin::new(Family::ALL.to_vec()));
+            self.rules.push(Rule {
+                check,
+                enforced: false,
+                on_violation: OnViolation::Block,
+                file: None,
+            });
+        }
+        let enforces = self.rules.iter().any(|rule| rule.enforced);
+        Policy { rules: self.rules, enforces, warnings: self.warnings }
+    }
+
+    fn push(&mut self, check: impl Check + 'static, switches: Switches) {
+        if switches.enable.unwrap_or(true) {
+            self.rules.push(Rule {
+                check: Box::new(check),
+                enforced: self.file_may_enforce && switches.remediate.unwrap_or(true),
+                on_violation: switches.on_violation.unwrap_or(OnViolation::Block),
+                file: Some(self.file.clone()),
+            });
+        }
+    }
+
+    fn warn(&mut self, warning: &str) {
+        self.warnings.push(format!("{}: {warning}", self.file.escape_debug()));
+    }
+
+    fn mcp(&mut self, rules: &McpRules, outer: Switches) -> Compiled {
+        self.builtin_mentioned |= outer.enable == Some(false);
+        if let Some(stdio) = rules.stdio {
+            let entries = |list: &Option<Vec<CheckedEntry>>| {
+                list.iter().flatten().map(|entry| entry.0.clone()).collect::<Vec<_>>()
+            };
+            let (exceptions, denied) = (entries(&stdio.exception_list), entries(&stdio.deny_list));
+            let deny_all = stdio.deny_stdio.unwrap_or(false);
+            if !deny_all && !exceptions.is_empty() {
+                self.warn("`stdio.exception_list` does nothing unless `deny_stdio` is true");
+            }
+            if deny_all || !denied.is_empty() {
+                self.push(
+                    Stdio::new(deny_all, exceptions, denied)?,
+                    stdio.switches().within(outer),
+                );
+            }
+        }
+        if let Some(http @ HttpServers { deny_http, deny_sse, force_authentication, .. }) =
+            rules.http
+            && [deny_http, deny_sse, force_authentication].contains(&&Some(true))
+            && http.switches().within(outer).enable != Some(false)
+        {
+            self.warn("`http_servers` is not applied: this version covers stdio servers only");
+        }
+        for messages in rules.messages.into_iter().flatten() {
+            let switches = messages.switches().within(outer);
+            self.deny_lists(Kind::Tool, &messages.tools, switches)?;
+            self.deny_lists(Kind::Resource, &messages.resources, switches)?;
+            self.deny_lists(Kind::Prompt, &messages.prompts, switches)?;
+            self.content(&messages.content(), switches)?;
+        }
+        self.content(&rules.content, outer)
+    }
+
+    fn deny_lists(
+        &mut self,
+        kind: Kind,
+        by_server: &BTreeMap<String, DenyList>,
+        switches: Switches,
+    ) -> Compiled {
+        let entries = |list: &DenyList| {
+            list.deny_list.iter().flatten().map(|text| text.0.clone()).collect::<Vec<_>>()
+        };
+        let mut lists: Vec<_> =
+            by_server.iter().map(|(server, list)| (server.clone(), entries(list))).collect();
+        lists.retain(|(_, entries)| !entries.is_empty());
+        if !lists.is_empty() {
+            self.push(DenyLists::new(kind, lists)?, switches);
+        }
+        Ok(())
+    }
+
+    fn content(&mut self, rules: &ContentRules, outer: Switches) -> Compiled {
+        for (flow, patterns) in [
+            (Flow::Input(Kind::Tool), rules.tool_arguments),
+            (Flow::Output(Some(Kind::Tool)), rules.tool_results),
+            (Flow::Input(Kind::Prompt), rules.prompt_arguments),
+            (Flow::Output(Some(Kind::Prompt)), rules.prompt_results),
+        ] {
+            let patterns: Vec<_> =
+                patterns.iter().flatten().map(|pattern| pattern.0.clone()).collect();
+            if !patterns.is_empty() {
+                self.push(Patterns::new(flow, patterns)?, outer);
+            }
+        }
+        if let Some(size) = rules.threshold {
+            let switches = Switches { remediate: Some(false), ..size.switches().within(outer) };
+            match size.threshold {
+                Some(threshold) => self.push(Size { threshold }, switches),
+                None if switches.enable == Some(false) => {}
+                None => return Err("`message_threshold` needs a `threshold`, in bytes".into()),
+            }
+        }
+        if let Some(builtin) = rules.builtin {
+            self.builtin_mentioned = true;
+            let own = builtin.switches();
+            let families = builtin.families.clone().unwrap_or_else(|| Family::ALL.to_vec());
+            if !families.is_empty() {
+                self.push(
+                    Builtin::new(families),
+                    Switches { remediate: own.remediate.or(Some(false)), ..own.within(outer) },
+                );
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,305 @@
+//! A policy file as it is written. The doc comments here become the JSON Schema's descriptions.
+
+use std::{collections::BTreeMap, fmt};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+pub(crate) use super::values::{Arguments, Pattern};
+use super::values::{Label, Text, digest, optional_text, unique_keys};
+use crate::detect::commands::Family;
+
+/// An enum of words that are read in any letter case.
+macro_rules! words {
+    ($(#[$meta:meta])* $visibility:vis enum $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, schemars::JsonSchema)]
+        $visibility enum $name { $($(#[$doc])* #[schemars(rename = $word)] $variant,)* }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn key(self) -> &'static str {
+                match self { $(Self::$variant => $word,)* }
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                $crate::policy::values::word(deserializer, Self::ALL, Self::key)
+            }
+        }
+    };
+}
+pub(crate) use words;
+
+words! {
+    /// How far a file's rules go.
+    pub(crate) enum Mode {
+        /// Block what the rules deny.
+        Enforce = "enforce",
+        /// Report it, and never block.
+        Warn = "warn",
+        /// Only watch.
+        Shadow = "shadow",
+    }
+}
+
+words! {
+    /// What else happens when a message is blocked.
+    pub(crate) enum OnViolation {
+        /// Nothing: the session goes on.
+        Block = "block",
+        /// The server is killed.
+        KillServer = "kill_server",
+        /// The client is killed.
+        KillClient = "kill_client",
+    }
+}
+
+/// A section's own switches. Where one is absent, that of the nearest section round it applies.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Switches {
+    pub enable: Option<bool>,
+    pub remediate: Option<bool>,
+    pub on_violation: Option<OnViolation>,
+}
+
+/// Declares a section with the three switches. `serde(flatten)` would be shorter, but it can
+/// neither refuse an unknown key nor say where an error is.
+macro_rules! section {
+    ($(#[$meta:meta])* $name:ident { $($fields:tt)* }) => {
+        #[derive(Deserialize, JsonSchema)]
+        $(#[$meta])*
+        #[serde(deny_unknown_fields, expecting = "a section of keys and values")]
+        pub(crate) struct $name {
+            $($fields)*
+            /// `false` turns the section off.
+            enable: Option<bool>,
+            /// `true` blocks what the section denies. `false` only reports it.
+            remediate: Option<bool>,
+            on_violation: Option<OnViolation>,
+        }
+
+        impl $name {
+            pub fn switches(&self) -> Switches {
+                Switches { enable: self.enable, remediate: self.remediate, on_violation: self.on_violation }
+            }
+        }
+    };
+}
+
+/// The rules on a message's content.
+pub(crate) struct ContentRules<'a> {
+    pub tool_arguments: &'a Option<Vec<Pattern>>,
+    pub tool_results: &'a Option<Vec<Pattern>>,
+    pub prompt_arguments: &'a Option<Vec<Pattern>>,
+    pub prompt_results: &'a Option<Vec<Pattern>>,
+    pub threshold: &'a Option<Threshold>,
+    pub builtin: &'a Option<Builtin>,
+}
+
+/// Declares a section that can hold the rules on content.
+macro_rules! content_section {
+    ($(#[$meta:meta])* $name:ident { $($fields:tt)* }) => {
+        section! {
+            $(#[$meta])*
+            $name {
+                $($fields)*
+                /// Regular expressions that no string in a tool call's arguments may match.
+                forbidden_tool_argument_patterns: Option<Vec<Pattern>>,
+                /// Regular expressions that no string in a tool's result may match.
+                forbidden_tool_response_patterns: Option<Vec<Pattern>>,
+                /// Regular expressions that no string in a prompt's arguments may match.
+                forbidden_prompt_arg_patterns: Option<Vec<Pattern>>,
+                /// Regular expressions that no string in a prompt's messages may match.
+                forbidden_prompt_response_patterns: Option<Vec<Pattern>>,
+                message_threshold: Option<Threshold>,
+                builtin_patterns: Option<Builtin>,
+            }
+        }
+
+        impl $name {
+            pub fn content(&self) -> ContentRules<'_> {
+                ContentRules {
+                    tool_arguments: &self.forbidden_tool_argument_patterns,
+                    tool_results: &self.forbidden_tool_response_patterns,
+                    prompt_arguments: &self.forbidden_prompt_arg_patterns,
+                    prompt_results: &self.forbidden_prompt_response_patterns,
+                    threshold: &self.message_threshold,
+                    builtin: &self.builtin_patterns,
+                }
+            }
+        }
+    };
+}
+
+/// Everything that may stand at the top of a file or inside `mcp`.
+pub(crate) struct McpRules<'a> {
+    pub stdio: &'a Option<Stdio>,
+    pub http: &'a Option<HttpServers>,
+    pub messages: [&'a Option<Messages>; 2],
+    pub content: ContentRules<'a>,
+}
+
+macro_rules! mcp_section {
+    ($(#[$meta:meta])* $name:ident { $($fields:tt)* }) => {
+        content_section! {
+            $(#[$meta])*
+            $name {
+                $($fields)*
+                stdio: Option<Stdio>,
+                http_servers: Option<HttpServers>,
+                server: Option<Messages>,
+                /// The same as `server`.
+                client: Option<Messages>,
+            }
+        }
+
+        impl $name {
+            pub fn rules(&self) -> McpRules<'_> {
+                McpRules {
+                    stdio: &self.stdio,
+                    http: &self.http_servers,
+                    messages: [&self.server, &self.client],
+                    content: self.content(),
+                }
+            }
+        }
+    };
+}
+
+mcp_section! {
+    /// An mcpward policy.
+    #[allow(dead_code, reason = "labels are for people")]
+    #[schemars(title = "mcpward policy")]
+    File {
+        /// Tells an editor where the schema is.
+        #[serde(rename = "$schema")]
+        schema: Option<Label>,
+        id: Option<Label>,
+        name: Option<Label>,
+        version: Option<Label>,
+        policy_version: Option<Label>,
+        schema_version: Option<Label>,
+        pub mode: Option<Mode>,
+        pub mcp: Option<Mcp>,
+    }
+}
+
+mcp_section! {
+    /// The same sections as at the top of the file, under switches of their own.
+    Mcp {}
+}
+
+content_section! {
+    /// Rules on the messages of any server.
+    Messages {
+        /// Denied tools, by server: its declared name, its package, or `*`.
+        #[serde(default, deserialize_with = "unique_keys")]
+        pub tools: BTreeMap<String, DenyList>,
+        /// Denied resource URIs, by server.
+        #[serde(default, deserialize_with = "unique_keys")]
+        pub resources: BTreeMap<String, DenyList>,
+        /// Denied prompts, by server.
+        #[serde(default, deserialize_with = "unique_keys")]
+        pub prompts: BTreeMap<String, DenyList>,
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a section with the key `deny_list`")]
+pub(crate) struct DenyList {
+    /// Names or URIs. `*` stands for any text.
+    pub deny_list: Option<Vec<Text>>,
+}
+
+section! {
+    /// Which programs may be stdio servers.
+    Stdio {
+        /// Deny every stdio server that `exception_list` does not admit.
+        pub deny_stdio: Option<bool>,
+        pub exception_list: Option<Vec<CheckedEntry>>,
+        /// Servers that are denied, whatever `exception_list` says.
+        pub deny_list: Option<Vec<CheckedEntry>>,
+    }
+}
+
+section! {
+    /// Rules for servers reached over HTTP. This version reads them and does not apply them.
+    #[allow(dead_code, reason = "the list is only validated")]
+    HttpServers {
+        pub deny_http: Option<bool>,
+        pub deny_sse: Option<bool>,
+        pub force_authentication: Option<bool>,
+        exception_list: Option<Vec<Text>>,
+    }
+}
+
+section! {
+    /// Warns of large messages. It never blocks one.
+    Threshold {
+        /// In bytes.
+        pub threshold: Option<usize>,
+    }
+}
+
+section! {
+    /// Built-in detection of risky commands and paths. It only warns, unless its own `remediate`
+    /// is `true`.
+    Builtin {
+        /// All five, if absent.
+        pub families: Option<Vec<Family>>,
+    }
+}
+
+/// A stdio server. Every key that is given must match.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "an entry with keys such as `command` and `args`")]
+pub(crate) struct Entry {
+    /// The path given to `execve`, or its base name.
+    #[serde(default, deserialize_with = "optional_text")]
+    pub command: Option<String>,
+    pub args: Option<Arguments>,
+    /// The package that a runner such as `npx` or `uvx` names, with or without a version.
+    #[serde(default, deserialize_with = "optional_text")]
+    pub package: Option<String>,
+    /// The SHA-256 of the executable, or of the script that it runs.
+    #[serde(default, deserialize_with = "digest")]
+    pub sha256: Option<String>,
+    /// A user's name or number.
+    #[serde(default, deserialize_with = "optional_text")]
+    #[schemars(with = "Option<Label>")]
+    pub user: Option<String>,
+}
+
+/// A stdio server.
+#[derive(Deserialize, JsonSchema)]
+#[serde(try_from = "Entry")]
+pub(crate) struct CheckedEntry(pub Entry);
+
+impl TryFrom<Entry> for CheckedEntry {
+    type Error = &'static str;
+
+    fn try_from(entry: Entry) -> Result<Self, Self::Error> {
+        match (&entry.command, &entry.package, &entry.sha256, &entry.user) {
+            (None, None, None, None) => {
+                Err("this entry needs a `command`, `package`, `sha256` or `user`")
+            }
+            _ => Ok(Self(entry)),
+        }
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let command = self.command.as_ref().map(|command| match &self.args {
+            Some(args) => format!("`{}`", format!("{command} {}", args.words.join(" ")).trim_end()),
+            None => format!("`{command}` with any arguments"),
+        });
+        let named = [("package", &self.package), ("sha256", &self.sha256), ("user", &self.user)];
+        let named =
+            named.into_iter().filter_map(|(key, value)| Some(format!("{key} {}", value.as_ref()?)));
+        formatter.write_str(&command.into_iter().chain(named).collect::<Vec<_>>().join(", "))
+    }
+}

@@ -1,0 +1,118 @@
+//! A policy: one or more files, compiled to checks.
+
+mod compile;
+pub(crate) mod file;
+mod parse;
+#[cfg(test)]
+mod tests;
+pub(crate) mod values;
+
+use std::{fmt::Write, sync::Arc};
+
+pub(crate) use file::OnViolation;
+pub use parse::{PolicyError, Source};
+
+use crate::{
+    checks::{Check, LaunchWatch, Subject, Violation},
+    identity::Server,
+};
+
+struct Rule {
+    check: Box<dyn Check>,
+    enforced: bool,
+    on_violation: OnViolation,
+    /// The base name of the file it came from. The default built-in patterns have none.
+    file: Option<Arc<str>>,
+}
+
+pub struct Policy {
+    rules: Vec<Rule>,
+    enforces: bool,
+    warnings: Vec<String>,
+}
+
+impl Policy {
+    /// Compiles each file by itself. With `observe`, nothing enforces, whatever the files say.
+    pub fn compile(sources: &[Source], observe: bool) -> Result<Self, PolicyError> {
+        let mut compiler = compile::Compiler::new(observe);
+        for source in sources {
+            compiler.add(source)?;
+        }
+        Ok(compiler.finish())
+    }
+
+    /// The JSON Schema of a policy file.
+    pub fn schema() -> serde_json::Value {
+        schemars::schema_for!(file::File).to_value()
+    }
+
+    /// Whether any rule blocks. If none does, no message is ever changed or refused.
+    pub fn enforces(&self) -> bool {
+        self.enforces
+    }
+
+    /// What the files ask for that will not happen.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    pub fn launch_watch(&self) -> LaunchWatch {
+        let mut watch = LaunchWatch::default();
+        for rule in &self.rules {
+            if rule.enforced {
+                rule.check.watch(&mut watch);
+            } else {
+                // A launch that cannot be denied is not held, but its digest is still needed.
+                let mut unheld = LaunchWatch::default();
+                rule.check.watch(&mut unheld);
+                watch.digests |= unheld.digests;
+            }
+        }
+        watch
+    }
+
+    /// What the policy will do, in words.
+    pub fn explain(&self) -> String {
+        let mut text = String::new();
+        for rules in self.rules.chunk_by(|a, b| a.file == b.file) {
+            let _ = writeln!(
+                text,
+                "{}:",
+                rules[0].file.as_deref().unwrap_or("By default").escape_debug()
+            );
+            for rule in rules {
+                let (verb, then) = match (rule.enforced, rule.on_violation) {
+                    (false, _) => ("Report", ""),
+                    (true, OnViolation::Block) => ("Block", ""),
+                    (true, OnViolation::KillServer) => ("Block", ", and kill the server"),
+                    (true, OnViolation::KillClient) => ("Block", ", and kill the client"),
+                };
+                for what in rule.check.explain() {
+                    let _ = writeln!(
+                        text,
+                        "  {verb} {}{then}.",
+                        what.replace(char::is_control, "\u{fffd}")
+                    );
+                }
+            }
+        }
+        text + if self.enforces {
+            "Messages that are malformed, ambiguous or over a limit are blocked too.\n"
+        } else {
+            "No rule enforces, so nothing is blocked.\n"
+        }
+    }
+
+    pub(crate) fn inspect(&self, subject: &Subject, server: &Server) -> Vec<Violation> {
+        let violation = |rule: &Rule| {
+            let finding = rule.check.inspect(subject, server)?;
+            Some(Violation {
+                finding,
+                enforced: rule.enforced,
+                on_violation: rule.on_violation,
+                file: rule.file.clone(),
+            })
+        };
+        self.rules.iter().filter_map(violation).collect()
+    }
+}

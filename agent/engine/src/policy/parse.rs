@@ -1,0 +1,125 @@
+//! From a file's text to its sections, or to an error that says where and what.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::file::File;
+
+/// One policy file, already read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    pub path: String,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct PolicyError {
+    pub path: String,
+    /// The line and column, counted from one.
+    pub position: Option<(usize, usize)>,
+    pub message: String,
+}
+
+impl fmt::Display for PolicyError {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { path, position, message } = self;
+        let text = match position {
+            Some((line, column)) => {
+                format!("{path}:{line}:{column}: {message} (line {line}, column {column})")
+            }
+            None => format!("{path}: {message}"),
+        };
+        // The message quotes the file, which must not drive the terminal.
+        text.chars().try_for_each(|c| {
+            if c.is_control() {
+                write!(formatter, "{}", c.escape_debug())
+            } else {
+                write!(formatter, "{c}")
+            }
+        })
+    }
+}
+
+type Failure = (Option<(usize, usize)>, String);
+
+impl Source {
+    pub(super) fn error(
+        &self,
+        position: Option<(usize, usize)>,
+        message: impl ToString,
+    ) -> PolicyError {
+        PolicyError { path: self.path.clone(), position, message: message.to_string() }
+    }
+
+    pub(super) fn parse(&self) -> Result<File, PolicyError> {
+        let text = self.text.trim_start_matches('\u{feff}');
+        let extension = self.path.rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
+        let is_json = match extension.as_str() {
+            "json" | "jsonc" => true,
+            "yaml" | "yml" => false,
+            _ => text.trim_start().starts_with(['{', '"', '/']),
+        };
+        let parsed = if is_json { json(text) } else { yaml(text) };
+        let file = parsed
+            .map_err(|(position, message)| self.error(position, with_suggestion(&message)))?;
+        // An editor that truncates and then writes leaves the file empty for a moment. That must not
+        // read as "allow everything".
+        file.ok_or_else(|| {
+            self.error(Some((1, 1)), "the file is empty; write `{}` for a policy without rules")
+        })
+    }
+}
+
+/// JSON as people write it by hand: with comments, trailing commas, or without the outer braces.
+fn json(text: &str) -> Result<Option<File>, Failure> {
+    let options = jsonc_parser::ParseOptions {
+        allow_comments: true,
+        allow_trailing_commas: true,
+        allow_loose_object_property_names: false,
+        allow_missing_commas: false,
+        allow_single_quoted_strings: false,
+        allow_hexadecimal_numbers: false,
+        allow_unary_plus_numbers: false,
+        allow_bare_decimal_point_numbers: false,
+        allow_non_finite_numbers: false,
+        allow_extended_string_escapes: false,
+    };
+    let is_fragment = text.trim_start().starts_with('"');
+    let whole = if is_fragment { format!("{{\n{text}\n}}") } else { text.to_owned() };
+    jsonc_parser::parse_to_serde_value(&whole, &options).map_err(|error| {
+        let line =
+            (error.line_display() - usize::from(is_fragment)).clamp(1, text.lines().count().max(1));
+        (Some((line, error.column_display())), error.kind().to_string())
+    })
+}
+
+fn yaml(text: &str) -> Result<Option<File>, Failure> {
+    let options = serde_saphyr::options! { with_snippet: false };
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+        let position = error.location().map(|at| (at.line() as usize, at.column() as usize));
+        let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        let bare = message.rsplit_once(" at line ").map_or(&*message, |(bare, _)| bare);
+        (position, bare.to_owned())
+    })
+}
+
+/// Turns "unknown field `a`, expected one of `b`, `c`" into a message with the likeliest one.
+fn with_suggestion(message: &str) -> String {
+    let message = message.replacen("unknown field", "unknown key", 1);
+    let Some((head, known)) =
+        message.split_once(", expected").filter(|_| message.starts_with("unknown "))
+    else {
+        return message;
+    };
+    let given =
+        head.split('`').nth(1).unwrap_or_default().trim().to_lowercase().replace(['-', ' '], "_");
+    let candidates =
+        known.split([' ', ',', '`']).filter(|word| !matches!(*word, "" | "one" | "of" | "or"));
+    let scored =
+        candidates.map(|word| (strsim::normalized_damerau_levenshtein(&given, word), word));
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((score, word)) if score >= 0.55 => format!("{head}; did you mean `{word}`?"),
+        _ => message,
+    }
+}

@@ -1,0 +1,100 @@
+//! `mcpward check`: one request through the engine.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+    sync::Arc,
+    time::SystemTime,
+};
+
+use anyhow::Result;
+use mcpward_engine::{
+    compact,
+    identity::{Identity, Server},
+    mcp::{Forward, Framer, MAX_MESSAGE_BYTES, Peer, Session},
+};
+
+use super::{args::Common, print, say};
+use crate::{
+    events::Trail,
+    policy_files::{self, Invalid},
+};
+
+/// Leaves room for the indentation of a message at the limit.
+const MAX_FILE_BYTES: u64 = 2 * MAX_MESSAGE_BYTES as u64;
+
+pub fn check(
+    policy: &Path,
+    request: &Path,
+    name: Option<&str>,
+    labels: Vec<(&'static str, String)>,
+    common: &Common,
+) -> Result<u8> {
+    let policy = policy_files::compile(&policy_files::read(policy)?, common.observe)?;
+    let line = read(request).map_err(|error| Invalid(format!("{}: {error}", request.display())))?;
+    let trail = common
+        .events
+        .as_ref()
+        .map(|_| anyhow::Ok(Trail::start(common.state().open_events(None)?)?))
+        .transpose()?;
+
+    let mut server = Server::new(uuid::Uuid::new_v4().to_string(), Identity::default());
+    name.into_iter().for_each(|name| server.declare(name));
+    labels.into_iter().for_each(|(attribute, value)| server.label(attribute, value));
+    let mut session = Session::new(server, Arc::default());
+    session.assume_admitted();
+
+    let mut framer = Framer::default();
+    framer.push(line.as_bytes());
+    framer.end();
+    let (mut forwarded, mut errors) = (Vec::new(), Vec::new());
+    while let Some(frame) = framer.next_frame() {
+        let verdict = session.judge(&policy, Peer::Client, &frame, SystemTime::now());
+        errors.extend(verdict.to_client);
+        match verdict.forward {
+            Forward::Original => forwarded.extend_from_slice(frame.bytes()),
+            Forward::Replaced(line) => forwarded.extend(line),
+            Forward::Nothing | Forward::Divert | Forward::Later => {}
+        }
+    }
+    session.close(SystemTime::now());
+    let events: Vec<_> = session.take_events().collect();
+    let refused = !errors.is_empty() || forwarded.is_empty();
+    // What stdout does not show: a rule that only warns, or the refusal of a notification.
+    for event in events.iter().filter(|event| !event.is_enforcement() || errors.is_empty()) {
+        let record = event.record();
+        if let Some((_, description)) =
+            record.attributes.iter().find(|(key, _)| *key == "description")
+        {
+            say(format_args!(
+                "{}: {}",
+                record.severity.text(),
+                description.as_str().unwrap_or_default()
+            ));
+        }
+    }
+    print(if refused { &errors } else { &forwarded })?;
+    trail.iter().for_each(|trail| trail.events.extend(events.iter().cloned()));
+    Ok(refused.into())
+}
+
+fn read(path: &Path) -> io::Result<String> {
+    let source: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let text = io::read_to_string(source.take(MAX_FILE_BYTES + 1))?;
+    if text.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other("the file is over the limit of 128 MiB"));
+    }
+    let line = compact(&text);
+    if line.is_empty() {
+        return Err(io::Error::other("the file is empty"));
+    }
+    // Under a policy that enforces nothing, the engine would pass even this on.
+    if let Err(error) =
+        serde_json::from_str::<serde::de::IgnoredAny>(text.trim_start_matches('\u{feff}'))
+    {
+        return Err(io::Error::other(format!("it is not one JSON value: {error}")));
+    }
+    Ok(line + "\n")
+}

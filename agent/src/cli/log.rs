@@ -1,0 +1,60 @@
+//! What the agent says on stderr, which it may share with the command that it runs.
+
+use std::fmt;
+
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::{
+    EnvFilter,
+    fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
+    registry::LookupSpan,
+};
+
+pub fn init() {
+    let filter = EnvFilter::try_from_env("MCPWARD_LOG")
+        .unwrap_or_else(|_| EnvFilter::new("mcpward=info,probes=warn"));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .log_internal_errors(false)
+        .event_format(Line)
+        .with_writer(std::io::stderr)
+        .init();
+}
+
+/// Writes one line. Others' text in it cannot drive the terminal.
+pub fn say(message: fmt::Arguments) {
+    let line = format!("mcpward: {}\n", printable(&message.to_string(), true));
+    // With stderr gone there is nobody to tell.
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+}
+
+/// `indented` keeps the line breaks of a list.
+fn printable(text: &str, indented: bool) -> String {
+    let escape =
+        |c: char| if c.is_control() { c.escape_debug().collect() } else { String::from(c) };
+    let lines = text.splitn(if indented { usize::MAX } else { 1 }, "\n  ");
+    lines.map(|line| line.chars().map(escape).collect::<String>()).collect::<Vec<_>>().join("\n  ")
+}
+
+struct Line;
+
+impl<S, N> FormatEvent<S, N> for Line
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<S, N>,
+        mut writer: Writer,
+        event: &Event,
+    ) -> fmt::Result {
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        let level = match *event.metadata().level() {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            _ => "",
+        };
+        writeln!(writer, "mcpward: {level}{}", printable(&message, false))
+    }
+}

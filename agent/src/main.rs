@@ -1,0 +1,26 @@
+//! The `mcpward` binary. docs/architecture.md says how its parts fit together.
+
+mod cli;
+mod events;
+mod policy_files;
+mod process;
+mod protocol;
+mod proxy;
+mod state;
+mod supervisor;
+mod sys;
+mod worker;
+
+use std::{
+    process::ExitCode,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+fn main() -> ExitCode {
+    cli::main()
+}
+
+/// Nothing here panics while it holds a lock, so a poisoned one still guards sound data.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,231 @@
+//! What the supervisor and its worker say to each other.
+//!
+//! A packet is two lengths, a JSON message and raw bytes, with descriptors attached.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut, Read, Write},
+    marker::PhantomData,
+    mem::MaybeUninit,
+    os::{
+        fd::{BorrowedFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    sync::Mutex,
+};
+
+use mcpward_engine::{identity::Identity, mcp::Sniff, policy::Source};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::lock;
+
+pub const VERSION: u32 = 1;
+const MAX_DESCRIPTORS: usize = 5;
+/// The most that either part of a packet may hold.
+const MAX_BYTES: usize = 128 << 20;
+
+pub type SessionId = u64;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// With the event file and the file of known servers.
+    Start {
+        version: u32,
+        observe: bool,
+        policy: Vec<Source>,
+    },
+    /// The policy's files changed, or can no longer be read.
+    Policy(Result<Vec<Source>, String>),
+    Ask {
+        id: u64,
+        question: Question,
+    },
+    /// With the four ends of [`crate::worker::stdio::Ends`], then the server's stderr if it has
+    /// one. The bytes are those that the server had read.
+    Session {
+        id: SessionId,
+        identity: Identity,
+        kin: Kin,
+    },
+    /// The answer to [`ToSupervisor::Identify`].
+    Identity {
+        session: SessionId,
+        identity: Identity,
+    },
+    /// The answer to [`ToSupervisor::WatchReader`], if it is yes.
+    ReaderWantsMore {
+        session: SessionId,
+    },
+    Gap {
+        cause: GapCause,
+        description: String,
+        count: u64,
+    },
+    /// Finish what is in flight, flush the events and exit.
+    Stop,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Question {
+    /// Are the attached bytes MCP?
+    Sniff,
+    /// May this launch run? With its stderr.
+    Launch { identity: Identity, has_channel: bool },
+    /// May this reader of MCP, which cannot be spliced, go on? With its stderr.
+    Unreachable { identity: Identity, why: String },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    Sniffed(Sniff),
+    Release,
+    Kill,
+}
+
+/// What shows that two sessions are one conversation, seen on each side of a wrapper.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Kin {
+    /// The process that the client started.
+    pub head: u32,
+    pub ancestors: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum GapCause {
+    Kernel,
+    Supervisor,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToSupervisor {
+    /// Sent once the first policy is in force, and whenever these change.
+    Gates(Gates),
+    /// The first policy does not compile.
+    InvalidPolicy(String),
+    Answer {
+        id: u64,
+        answer: Answer,
+    },
+    /// Asks for the digests of a session's launch chain.
+    Identify {
+        session: SessionId,
+    },
+    /// Asks whether a reader has gone back to waiting for input.
+    WatchReader {
+        session: SessionId,
+    },
+    Kill {
+        session: SessionId,
+        server: bool,
+        client: bool,
+    },
+    Closed {
+        session: SessionId,
+    },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Gates {
+    pub enforcing: bool,
+    /// Base names whose launches are always held.
+    pub listed: Vec<String>,
+    /// Base names whose launches are held if they have a channel.
+    pub suspected: Vec<String>,
+    /// Hold every launch that has a channel, and take its digests.
+    pub digests: bool,
+}
+
+pub struct Packet<M> {
+    pub message: M,
+    pub bytes: Vec<u8>,
+    pub descriptors: Vec<OwnedFd>,
+}
+
+pub struct Sender<M>(Mutex<UnixStream>, PhantomData<fn(M)>);
+pub struct Receiver<M>(UnixStream, PhantomData<fn() -> M>);
+
+pub fn split<Out, In>(stream: UnixStream) -> io::Result<(Sender<Out>, Receiver<In>)> {
+    Ok((Sender(Mutex::new(stream.try_clone()?), PhantomData), Receiver(stream, PhantomData)))
+}
+
+impl<M: Serialize> Sender<M> {
+    pub fn send(&self, message: &M, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
+        let json = serde_json::to_vec(message)?;
+        if json.len().max(bytes.len()) > MAX_BYTES {
+            return Err(io::Error::other("a packet is over the size limit"));
+        }
+        let packet =
+            [bytemuck::bytes_of(&[json.len() as u32, bytes.len() as u32]), &json, bytes].concat();
+        let mut stream = lock(&self.0);
+        let sent = send_with(&stream, &packet, descriptors);
+        let result = sent.and_then(|sent| stream.write_all(&packet[sent..]));
+        if result.is_err() {
+            // Half a packet may have gone out, so nothing after it could be read.
+            let _ = stream.shutdown(std::net::Shutdown::Both);
+        }
+        result
+    }
+
+    /// Sends a bare message. If the peer is gone, the receiving half finds out and acts.
+    pub fn tell(&self, message: &M) {
+        let _ = self.send(message, &[], &[]);
+    }
+}
+
+/// Sends the start of `bytes` with descriptors, and returns how much went.
+pub fn send_with(
+    socket: &UnixStream,
+    bytes: &[u8],
+    descriptors: &[BorrowedFd],
+) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+        return Err(io::Error::other("too many descriptors for one packet"));
+    }
+    let send = || net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL);
+    Ok(rustix::io::retry_on_intr(send)?)
+}
+
+impl<M: DeserializeOwned> Receiver<M> {
+    pub fn receive(&mut self) -> io::Result<Packet<M>> {
+        let mut lengths = [0u32; 2];
+        let head = bytemuck::bytes_of_mut(&mut lengths);
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let receive = || {
+            net::recvmsg(
+                &self.0,
+                &mut [IoSliceMut::new(head)],
+                &mut control,
+                RecvFlags::CMSG_CLOEXEC,
+            )
+        };
+        let received = rustix::io::retry_on_intr(receive)?.bytes;
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                descriptors.extend(rights);
+            }
+        }
+        self.0.read_exact(&mut head[received..])?;
+        let json = self.part(lengths[0])?;
+        Ok(Packet {
+            message: serde_json::from_slice(&json)?,
+            bytes: self.part(lengths[1])?,
+            descriptors,
+        })
+    }
+
+    fn part(&mut self, length: u32) -> io::Result<Vec<u8>> {
+        if length as usize > MAX_BYTES {
+            return Err(io::Error::other("a packet is over the size limit"));
+        }
+        let mut part = vec![0; length as usize];
+        self.0.read_exact(&mut part)?;
+        Ok(part)
+    }
+}

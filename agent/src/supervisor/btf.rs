@@ -1,0 +1,120 @@
+//! Finds struct members in the running kernel's BTF, so that one object serves every kernel.
+//!
+//! aya parses BTF but keeps the members private. The format is in the kernel's
+//! Documentation/bpf/btf.rst.
+
+use anyhow::{Context, Result};
+use mcpward_common::Offsets;
+
+const KIND_STRUCT: u32 = 4;
+const KIND_UNION: u32 = 5;
+
+pub fn offsets(btf: &[u8]) -> Result<Offsets> {
+    let types = Types::parse(btf).context("the kernel's BTF is not in a known format")?;
+    let at = |parent: &str, member: &str| {
+        let found = types.structs(parent).find_map(|start| types.member(start, member));
+        found.with_context(|| format!("the kernel's BTF has no `{member}` in `struct {parent}`"))
+    };
+    Ok(Offsets {
+        task_files: at("task_struct", "files")?,
+        task_mm: at("task_struct", "mm")?,
+        task_real_parent: at("task_struct", "real_parent")?,
+        task_start_boottime: at("task_struct", "start_boottime")?,
+        task_tgid: at("task_struct", "tgid")?,
+        files_fdt: at("files_struct", "fdt")?,
+        fdtable_fd: at("fdtable", "fd")?,
+        fdtable_max_fds: at("fdtable", "max_fds")?,
+        file_inode: at("file", "f_inode")?,
+        file_private_data: at("file", "private_data")?,
+        inode_ino: at("inode", "i_ino")?,
+        inode_mode: at("inode", "i_mode")?,
+        inode_sb: at("inode", "i_sb")?,
+        sb_dev: at("super_block", "s_dev")?,
+        socket_sk: at("socket", "sk")?,
+        socket_type: at("socket", "type")?,
+        sock_family: at("sock", "__sk_common")? + at("sock_common", "skc_family")?,
+        mm_arg_start: at("mm_struct", "arg_start")?,
+        mm_arg_end: at("mm_struct", "arg_end")?,
+        binprm_filename: at("linux_binprm", "filename")?,
+        binprm_interp: at("linux_binprm", "interp")?,
+    })
+}
+
+struct Types<'a> {
+    records: &'a [u8],
+    strings: &'a [u8],
+    /// Where each type's record starts. Type 1 is first.
+    starts: Vec<usize>,
+    struct_starts: Vec<usize>,
+}
+
+fn word(bytes: &[u8], position: usize) -> Option<u32> {
+    Some(u32::from_ne_bytes(*bytes.get(position..)?.first_chunk()?))
+}
+
+impl<'a> Types<'a> {
+    fn parse(btf: &'a [u8]) -> Option<Self> {
+        let body = btf.get(word(btf, 4)? as usize..)?;
+        let section = |position| {
+            body.get(word(btf, position)? as usize..)?.get(..word(btf, position + 4)? as usize)
+        };
+        let mut types = Self {
+            records: section(8)?,
+            strings: section(16)?,
+            starts: Vec::new(),
+            struct_starts: Vec::new(),
+        };
+        let mut start = 0;
+        while start < types.records.len() {
+            let (kind, count) = types.kind_and_count(start)?;
+            types.starts.push(start);
+            if kind == KIND_STRUCT {
+                types.struct_starts.push(start);
+            }
+            start += 12
+                + match kind {
+                    1 | 14 | 17 => 4,
+                    3 => 12,
+                    6 | 13 => 8 * count,
+                    KIND_STRUCT | KIND_UNION | 15 | 19 => 12 * count,
+                    2 | 7..=12 | 16 | 18 => 0,
+                    _ => return None,
+                };
+        }
+        Some(types)
+    }
+
+    fn kind_and_count(&self, start: usize) -> Option<(u32, usize)> {
+        let info = word(self.records, start + 4)?;
+        Some((info >> 24 & 0x7f, (info & 0xff_ffff) as usize))
+    }
+
+    /// Whether the record or member at `position` is called `name`.
+    fn is_named(&self, position: usize, name: &str) -> bool {
+        let text =
+            word(self.records, position).and_then(|offset| self.strings.get(offset as usize..));
+        text.and_then(|text| text.strip_prefix(name.as_bytes()))
+            .is_some_and(|rest| rest.starts_with(&[0]))
+    }
+
+    fn structs(&self, name: &str) -> impl Iterator<Item = usize> {
+        self.struct_starts.iter().copied().filter(move |&start| self.is_named(start, name))
+    }
+
+    /// The byte offset of a member, which may be inside anonymous structs and unions.
+    fn member(&self, start: usize, name: &str) -> Option<u32> {
+        let (_, count) = self
+            .kind_and_count(start)
+            .filter(|(kind, _)| matches!(*kind, KIND_STRUCT | KIND_UNION))?;
+        (0..count).map(|index| start + 12 + 12 * index).find_map(|position| {
+            let offset = (word(self.records, position + 8)? & 0xff_ffff) / 8;
+            if self.is_named(position, name) {
+                return Some(offset);
+            }
+            let inner = word(self.records, position + 4)?
+                .checked_sub(1)
+                .filter(|_| self.is_named(position, ""))?;
+            Some(offset + self.member(*self.starts.get(inner as usize)?, name)?)
+        })
+    }
+}

@@ -1,0 +1,30 @@
+//! A launch that the policy may deny, stopped before its first instruction.
+
+use std::os::fd::AsFd;
+
+use super::{
+    Agent,
+    held::Held,
+    launches::{Chain, Record},
+};
+use crate::protocol::{Answer, Question};
+
+pub fn settle(agent: &Agent, mut record: Record) {
+    let Some(held) = Held::new(agent, record.pid) else {
+        return;
+    };
+    let process = &held.process;
+    record.examine(agent.gates().digests);
+    agent.launches.update(&record);
+    let has_channel = record.has_channel();
+    let chain =
+        has_channel.then(|| agent.launches.chain(&agent.scope, process, record.stdin)).flatten();
+    let chain = chain.unwrap_or_else(|| Chain { records: vec![record], ancestors: Vec::new() });
+    let question = Question::Launch { identity: chain.identity(process), has_channel };
+    let stderr = process.take(2).ok();
+    // Without an answer it runs, and meets the stdio gate if it reads MCP.
+    if agent.worker.ask(question, &[], stderr.as_ref().map(AsFd::as_fd)) == Some(Answer::Kill) {
+        // Its wrappers are left to see it fail, as they would if the file were missing.
+        process.signal(rustix::process::Signal::KILL);
+    }
+}

@@ -1,0 +1,62 @@
+//! Says exactly what is missing, before anything is loaded.
+
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
+
+use anyhow::{Result, bail};
+use mcpward_common::arch;
+use rustix::thread::CapabilitySet;
+
+/// `PROC_PID_INIT_INO` in the kernel's include/linux/proc_ns.h.
+const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+const CAPABILITIES: [(CapabilitySet, &str); 8] = [
+    (CapabilitySet::SYS_ADMIN, "CAP_SYS_ADMIN (to load eBPF programs)"),
+    (CapabilitySet::SYS_PTRACE, "CAP_SYS_PTRACE (to splice a server's stdio)"),
+    (CapabilitySet::KILL, "CAP_KILL (to resume and end processes)"),
+    (CapabilitySet::DAC_OVERRIDE, "CAP_DAC_OVERRIDE (to reach other users' pipes)"),
+    (CapabilitySet::CHOWN, "CAP_CHOWN (to give a server its new pipes)"),
+    (CapabilitySet::FOWNER, "CAP_FOWNER (the same)"),
+    (CapabilitySet::SETUID, "CAP_SETUID (to run the worker without privilege)"),
+    (CapabilitySet::SETGID, "CAP_SETGID (the same)"),
+];
+
+pub fn check() -> Result<()> {
+    if std::env::consts::ARCH != arch::NAME {
+        bail!("the probes are written for {} only; `mcpward proxy` works here", arch::NAME);
+    }
+    let held = rustix::thread::capabilities(None)?.effective;
+    let missing: Vec<_> = CAPABILITIES
+        .iter()
+        .filter(|(needed, _)| !held.contains(*needed))
+        .map(|(_, name)| *name)
+        .collect();
+    if !missing.is_empty() {
+        let fix = if rustix::process::geteuid().is_root() {
+            "grant them to this container or service"
+        } else {
+            "run it as root, with sudo"
+        };
+        bail!(
+            "this command lacks privilege; {fix}. `mcpward proxy` needs none. Missing:\n  {}",
+            missing.join("\n  ")
+        );
+    }
+    if !Path::new("/proc/thread-self/children").exists() {
+        bail!("/proc is not mounted, or the kernel was built without CONFIG_PROC_CHILDREN");
+    }
+    if fs::metadata("/proc/self/ns/pid")
+        .is_ok_and(|namespace| namespace.ino() != HOST_PID_NAMESPACE)
+    {
+        bail!(
+            "the agent is not in the host's PID namespace; start its container with --pid=host or hostPID"
+        );
+    }
+    if fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope")
+        .is_ok_and(|scope| scope.trim() == "3")
+    {
+        bail!(
+            "kernel.yama.ptrace_scope is 3, which forbids the ptrace that splicing needs; boot with 2 or less"
+        );
+    }
+    Ok(())
+}

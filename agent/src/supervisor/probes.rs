@@ -1,0 +1,197 @@
+//! Loads the kernel programs, and reads and writes their maps.
+
+use std::{
+    collections::HashMap as Table,
+    fs::{self, File},
+    os::fd::AsFd,
+    sync::Mutex,
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Btf, Ebpf, EbpfLoader, Endianness,
+    maps::{
+        Array, CgroupArray, HashMap, IterableMap, Map, MapData, MapError, PerCpuArray, RingBuf,
+    },
+    programs::BtfTracePoint,
+};
+use aya_log::EbpfLogger;
+use mcpward_common::{Channel, Inode, NameHash, Settings, lapse, suspect};
+
+use super::{btf, scope::Scope};
+use crate::{lock, protocol::Gates};
+
+/// Built from agent-ebpf by `cargo xtask ebpf`.
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../probes.o");
+
+const PROGRAMS: [(&str, &str); 2] =
+    [("on_syscall_exit", "sys_exit"), ("on_exec", "sched_process_exec")];
+const BPF_NOEXIST: u64 = 1;
+
+pub struct Probes {
+    programs: Mutex<Option<Ebpf>>,
+    settings: Mutex<Array<MapData, Settings>>,
+    suspects: Mutex<HashMap<MapData, u64, u32>>,
+    channels: Mutex<HashMap<MapData, Inode, Channel>>,
+    lapses: PerCpuArray<MapData, u64>,
+    pub held: Mutex<HashMap<MapData, u32, u64>>,
+}
+
+pub struct Rings {
+    pub launches: RingBuf<MapData>,
+    pub holds: RingBuf<MapData>,
+    pub log: EbpfLogger<&'static dyn log::Log>,
+}
+
+fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
+    Ok(ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"))?.try_into()?)
+}
+
+impl Probes {
+    /// Loads the programs. They do nothing until [`Self::attach`].
+    pub fn load(scope: &Scope) -> Result<(Self, Rings)> {
+        const BTF: &str = "/sys/kernel/btf/vmlinux";
+        let raw = fs::read(BTF).with_context(|| format!("cannot read {BTF}; the kernel needs CONFIG_DEBUG_INFO_BTF, and /sys must be mounted"))?;
+        let offsets = btf::offsets(&raw)?;
+        let types =
+            Btf::parse(&raw, Endianness::default()).context("cannot parse the kernel's BTF")?;
+        let host_wide = u32::from(matches!(scope, Scope::Host));
+        let mut ebpf = EbpfLoader::new()
+            .btf(Some(&types))
+            .override_global("OFFSETS", &offsets, true)
+            .override_global("HOST_WIDE", &host_wide, true)
+            .load(OBJECT)
+            .context("the kernel refused the eBPF maps; it needs CONFIG_BPF_SYSCALL, and bpf(2) must not be filtered")?;
+        for (name, tracepoint) in PROGRAMS {
+            program(&mut ebpf, name)?.load(tracepoint, &types).with_context(|| {
+                format!(
+                    "the kernel refused the probe on {tracepoint}; it needs Linux 5.17 or later with \
+                     CONFIG_BPF_EVENTS and CONFIG_FTRACE_SYSCALLS, and no lockdown=confidentiality"
+                )
+            })?;
+        }
+        if let Scope::Cgroup(cgroup) = scope {
+            let mut array = CgroupArray::try_from(
+                ebpf.map_mut("SCOPE").context("the probes have no map SCOPE")?,
+            )?;
+            array
+                .set(0, File::open(&cgroup.folder)?, 0)
+                .context("the kernel refused the cgroup as a scope")?;
+        }
+        let rings = Rings {
+            launches: take(&mut ebpf, "LAUNCHES")?,
+            holds: take(&mut ebpf, "HOLDS")?,
+            log: EbpfLogger::init(&mut ebpf)?,
+        };
+        let probes = Self {
+            settings: Mutex::new(take(&mut ebpf, "SETTINGS")?),
+            suspects: Mutex::new(take(&mut ebpf, "SUSPECTS")?),
+            channels: Mutex::new(take(&mut ebpf, "CHANNELS")?),
+            held: Mutex::new(take(&mut ebpf, "HELD")?),
+            lapses: take(&mut ebpf, "LAPSES")?,
+            programs: Mutex::new(Some(ebpf)),
+        };
+        Ok((probes, rings))
+    }
+
+    pub fn attach(&self) -> Result<()> {
+        let mut programs = lock(&self.programs);
+        let ebpf = programs.as_mut().context("the probes were unloaded")?;
+        for (name, tracepoint) in PROGRAMS {
+            program(ebpf, name)?
+                .attach()
+                .with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?;
+        }
+        Ok(())
+    }
+
+    pub fn detach(&self) {
+        lock(&self.programs).take();
+    }
+
+    /// The ids by which the watchdog opens `HELD` and `SETTINGS`.
+    pub fn watchdog_maps(&self) -> Result<[u32; 2]> {
+        Ok([lock(&self.held).map().info()?.id(), lock(&self.settings).map().info()?.id()])
+    }
+
+    pub fn configure(&self, gates: &Gates) -> Result<()> {
+        let hashed = |names: &[String], when| {
+            names.iter().map(|name| (NameHash::of(name), when)).collect::<Vec<_>>()
+        };
+        let wanted: Table<_, _> = [
+            hashed(&gates.suspected, suspect::WITH_CHANNEL),
+            hashed(&gates.listed, suspect::ALWAYS),
+        ]
+        .into_iter()
+        .flatten()
+        .collect();
+        let settings = Settings {
+            enforcing: gates.enforcing.into(),
+            hold_every_channel: gates.digests.into(),
+        };
+        lock(&self.settings).set(0, settings, 0)?;
+        let mut suspects = lock(&self.suspects);
+        let stale: Vec<_> =
+            suspects.keys().flatten().filter(|hash| !wanted.contains_key(hash)).collect();
+        stale.iter().try_for_each(|hash| suspects.remove(hash))?;
+        Ok(wanted.iter().try_for_each(|(hash, when)| suspects.insert(hash, when, 0))?)
+    }
+
+    /// Starts watching a pipe, unless it is watched already.
+    pub fn watch(&self, stdin: Inode) {
+        let _ = lock(&self.channels).insert(stdin, Channel::default(), BPF_NOEXIST);
+    }
+
+    pub fn set_spliced(&self, stdin: Inode, spliced: bool) -> Result<(), MapError> {
+        lock(&self.channels).insert(
+            stdin,
+            Channel { spliced: spliced.into(), ..Channel::default() },
+            0,
+        )
+    }
+
+    pub fn is_spliced(&self, stdin: Inode) -> bool {
+        lock(&self.channels).get(&stdin, 0).is_ok_and(|channel| channel.spliced != 0)
+    }
+
+    pub fn channels(&self) -> Vec<Inode> {
+        lock(&self.channels).keys().flatten().collect()
+    }
+
+    pub fn forget(&self, stdin: Inode) {
+        let _ = lock(&self.channels).remove(&stdin);
+    }
+
+    /// The total of each kind of [`lapse`] so far.
+    pub fn lapses(&self) -> [u64; lapse::COUNT as usize] {
+        std::array::from_fn(|kind| {
+            self.lapses.get(&(kind as u32), 0).map_or(0, |counts| counts.iter().sum())
+        })
+    }
+
+    /// How often the kernel skipped a probe because it was already running on that CPU.
+    pub fn skipped_runs(&self) -> u64 {
+        let misses = |(_, program): (_, &aya::programs::Program)| {
+            let descriptor = std::os::fd::AsRawFd::as_raw_fd(&program.fd().ok()?.as_fd());
+            let info = fs::read_to_string(format!("/proc/self/fdinfo/{descriptor}")).ok()?;
+            info.lines()
+                .find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
+        };
+        lock(&self.programs).iter().flat_map(Ebpf::programs).filter_map(misses).sum()
+    }
+}
+
+fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut BtfTracePoint> {
+    Ok(ebpf
+        .program_mut(name)
+        .with_context(|| format!("the probes have no program {name}"))?
+        .try_into()?)
+}
+
+/// A pipe or socket as the probes name it.
+pub fn inode_of(stream: impl AsFd) -> std::io::Result<Inode> {
+    let status = rustix::fs::fstat(stream)?;
+    let device = u64::from(rustix::fs::major(status.st_dev)) << 20
+        | u64::from(rustix::fs::minor(status.st_dev));
+    Ok(Inode { number: status.st_ino, device })
+}

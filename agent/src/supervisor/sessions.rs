@@ -1,0 +1,86 @@
+//! The processes behind each spliced session. The worker names a session, never a pid.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+    thread,
+    time::Duration,
+};
+
+use rustix::process::Signal;
+
+use super::{Agent, launches::Chain};
+use crate::{
+    lock,
+    process::Process,
+    protocol::{SessionId, ToWorker},
+};
+
+/// A reader counts as a filter if it waits for input at every look over one second.
+const LOOKS: u32 = 20;
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+pub struct Session {
+    pub reader: Process,
+    /// The head's parent, if that is in scope and writes to the server.
+    pub client: Option<Process>,
+    pub chain: Chain,
+}
+
+#[derive(Default)]
+pub struct Sessions {
+    live: Mutex<HashMap<SessionId, Arc<Session>>>,
+    next: AtomicU64,
+}
+
+impl Sessions {
+    pub fn insert(&self, session: Session) -> SessionId {
+        let id = self.next.fetch_add(1, Ordering::Relaxed);
+        lock(&self.live).insert(id, Arc::new(session));
+        id
+    }
+
+    pub fn get(&self, id: SessionId) -> Option<Arc<Session>> {
+        lock(&self.live).get(&id).cloned()
+    }
+
+    pub fn remove(&self, id: SessionId) {
+        lock(&self.live).remove(&id);
+    }
+}
+
+impl Session {
+    pub fn kill(&self, agent: &Agent, server: bool, client: bool) {
+        if server {
+            self.chain.kill(&agent.scope, &self.reader);
+        }
+        if let Some(client) =
+            self.client.as_ref().filter(|process| client && agent.scope.contains(process))
+        {
+            client.signal(Signal::KILL);
+        }
+    }
+
+    pub fn identify(&self, agent: &Agent, id: SessionId) {
+        let mut chain = self.chain.clone();
+        chain.records.iter_mut().for_each(|record| record.examine(true));
+        agent
+            .worker
+            .tell(&ToWorker::Identity { session: id, identity: chain.identity(&self.reader) });
+    }
+
+    /// The worker asks again for as long as it waits.
+    pub fn watch_reader(&self, agent: &Agent, id: SessionId) {
+        let idle = |_| {
+            thread::sleep(LOOK_EVERY);
+            self.reader.awaits_input()
+                && self.reader.descendants().iter().all(Process::awaits_input)
+        };
+        if (0..LOOKS).all(idle) {
+            agent.worker.tell(&ToWorker::ReaderWantsMore { session: id });
+        }
+    }
+}

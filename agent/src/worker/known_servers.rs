@@ -1,0 +1,153 @@
+//! Commands that have answered MCP, so that a denied one can be stopped at its next launch.
+//!
+//! The file has one JSON object a line. It holds digests and base names, never arguments.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fs::File,
+    io::{self, BufRead, BufReader, Read, Write},
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use mcpward_engine::{
+    Recognition,
+    identity::{Launch, Server, base_name, launchers},
+};
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+/// One user's oldest entry gives way to that user's newest, and never to anyone else's.
+const MAX_PER_USER: usize = 256;
+const MAX_USERS: usize = 4096;
+/// Base names beyond this many are not held at launch. The stdio gate still meets them.
+const MAX_NAMES: usize = 16 * 1024;
+const MAX_FILE_BYTES: u64 = 256 << 20;
+const EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
+const RENEW_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    version: u32,
+    uid: u32,
+    fingerprint: String,
+    name: String,
+    /// In seconds since 1970.
+    seen: u64,
+}
+
+impl Entry {
+    fn is_older_than(&self, age: Duration) -> bool {
+        self.seen.saturating_add(age.as_secs()) < now()
+    }
+}
+
+fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+pub struct KnownServers {
+    file: File,
+    /// Oldest first.
+    by_user: HashMap<u32, Vec<Entry>>,
+    lines: usize,
+}
+
+impl KnownServers {
+    pub fn load(file: File) -> io::Result<Self> {
+        let lines = BufReader::new(file.try_clone()?.take(MAX_FILE_BYTES)).split(b'\n');
+        let mut known = Self { file, by_user: HashMap::new(), lines: 0 };
+        for line in lines {
+            known.lines += 1;
+            // A line that a crash cut short costs one launch its early stop, and no more.
+            if let Ok(entry) = serde_json::from_slice::<Entry>(&line?)
+                && entry.version == VERSION
+                && !entry.is_older_than(EXPIRY)
+            {
+                known.insert(entry);
+            }
+        }
+        Ok(known)
+    }
+
+    fn insert(&mut self, entry: Entry) {
+        if self.by_user.len() < MAX_USERS || self.by_user.contains_key(&entry.uid) {
+            let entries = self.by_user.entry(entry.uid).or_default();
+            entries.retain(|older| older.fingerprint != entry.fingerprint);
+            if entries.len() == MAX_PER_USER {
+                entries.remove(0);
+            }
+            entries.push(entry);
+        }
+    }
+
+    fn find(&self, launch: &Launch, max_age: Duration) -> bool {
+        let mut entries = self.by_user.get(&launch.uid).into_iter().flatten();
+        entries.any(|entry| {
+            Some(&entry.fingerprint) == launch.fingerprint.as_ref() && !entry.is_older_than(max_age)
+        })
+    }
+
+    pub fn recognise(&self, launch: &Launch) -> Recognition {
+        match self.find(launch, EXPIRY) {
+            true if launchers::is_runner(base_name(&launch.command)) => Recognition::Package,
+            true => Recognition::Answered,
+            false
+                if launchers::package(launch).is_some_and(|package| package.is_known_server()) =>
+            {
+                Recognition::Package
+            }
+            false => Recognition::Unknown,
+        }
+    }
+
+    /// Remembers the reader and its package runners. A shell above them may do other things next
+    /// time, and so may a bare `python`. Returns whether anything was new.
+    pub fn learn(&mut self, server: &Server) -> bool {
+        let chain = &server.identity().chain;
+        let mut changed = false;
+        for (index, launch) in chain.iter().enumerate() {
+            let name = base_name(&launch.command);
+            let is_reader = index + 1 == chain.len()
+                && !(launch.args.is_empty() && launchers::is_generic(name));
+            let wanted = (is_reader || launchers::package(launch).is_some())
+                && !self.find(launch, RENEW_AFTER);
+            if let Some(fingerprint) = launch.fingerprint.clone().filter(|_| wanted) {
+                let entry = Entry {
+                    version: VERSION,
+                    uid: launch.uid,
+                    fingerprint,
+                    name: name.into(),
+                    seen: now(),
+                };
+                if let Err(error) = self.store(&entry) {
+                    tracing::warn!("cannot add to the file of known servers: {error}");
+                }
+                self.insert(entry);
+                changed = true;
+            }
+        }
+        changed
+    }
+
+    fn store(&mut self, entry: &Entry) -> io::Result<()> {
+        let live = self.by_user.values().flatten();
+        let is_bloated = self.lines > 2 * live.clone().count() + 4 * MAX_PER_USER;
+        let mut text = Vec::new();
+        for entry in live.filter(|_| is_bloated).chain([entry]) {
+            serde_json::to_writer(&mut text, entry)?;
+            text.push(b'\n');
+        }
+        if is_bloated {
+            self.file.set_len(0)?;
+            self.lines = 0;
+        }
+        self.lines += text.iter().filter(|&&byte| byte == b'\n').count();
+        self.file.write_all(&text)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        let names: BTreeSet<_> =
+            self.by_user.values().flatten().map(|entry| entry.name.clone()).collect();
+        names.into_iter().take(MAX_NAMES)
+    }
+}

@@ -1,0 +1,44 @@
+//! Writes to another process's stderr, which may be a full pipe or a paused terminal.
+
+use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+const PATIENCE: Duration = Duration::from_secs(1);
+/// A pipe that polls as writable takes this much without blocking.
+const PIECE: usize = 4096;
+
+pub struct Stderr(Option<Arc<OwnedFd>>);
+
+impl Stderr {
+    pub fn new(descriptor: Option<OwnedFd>) -> Self {
+        Self(descriptor.map(Arc::new))
+    }
+
+    /// After one write that fails or stalls, the rest are dropped.
+    pub async fn write(&mut self, bytes: Bytes) {
+        let Some(descriptor) = self.0.clone() else {
+            return;
+        };
+        let writing = tokio::task::spawn_blocking(move || write_all(&descriptor, &bytes));
+        if !matches!(tokio::time::timeout(PATIENCE, writing).await, Ok(Ok(Some(())))) {
+            self.0 = None;
+        }
+    }
+
+    pub async fn line(&mut self, text: &str) {
+        self.write(format!("{text}\n").into()).await;
+    }
+}
+
+fn write_all(descriptor: &OwnedFd, mut bytes: &[u8]) -> Option<()> {
+    let patience = Timespec::try_from(PATIENCE).ok();
+    while !bytes.is_empty() {
+        rustix::event::poll(&mut [PollFd::new(descriptor, PollFlags::OUT)], patience.as_ref())
+            .ok()
+            .filter(|&ready| ready > 0)?;
+        bytes = &bytes[rustix::io::write(descriptor, &bytes[..bytes.len().min(PIECE)]).ok()?..];
+    }
+    Some(())
+}

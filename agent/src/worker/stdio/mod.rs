@@ -1,0 +1,395 @@
+//! The stdio relay: it carries one session's lines through the engine, in both directions.
+
+mod ports;
+
+use std::{
+    future::poll_fn,
+    io,
+    os::fd::OwnedFd,
+    sync::Arc,
+    task::{Context, Poll},
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use mcpward_engine::{
+    identity::{Identity, Server},
+    mcp::{End, Forward, Frame, Peer, Session, Sniff, Verdict},
+    policy::Policy,
+};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep_until, timeout},
+};
+
+use self::ports::{Sink, Source};
+use super::{
+    hub::{Hub, Orders},
+    stderr::Stderr,
+};
+
+/// A peer that does not read gets this much in refusals before its own input is left unread.
+const MAX_QUEUED_REPLIES: usize = 1 << 20;
+/// Judging a longer frame takes long enough to move other sessions off this thread first.
+const BIG_FRAME: usize = 4 << 20;
+/// After a kill, the client's requests still get the reason for this long. An SDK follows a refused
+/// `server/discover` with `initialize`.
+const LINGER: Duration = Duration::from_secs(2);
+/// A denied reader that neither answers nor waits for input is taken for a filter after this long.
+const MAX_PROBATION: Duration = Duration::from_secs(30);
+const WATCH_EVERY: Duration = Duration::from_millis(1100);
+const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Ends {
+    pub from_client: OwnedFd,
+    pub to_client: OwnedFd,
+    pub to_server: OwnedFd,
+    pub from_server: OwnedFd,
+    pub stderr: Option<OwnedFd>,
+}
+
+/// Acts on the processes behind a session. Answers come as [`News`].
+pub trait Keeper {
+    fn kill(&mut self, end: &End);
+
+    /// Asks for the digests of the server's files.
+    fn identify(&mut self);
+
+    /// Asks whether the reader has gone back to waiting for input.
+    fn watch_reader(&mut self) {}
+
+    /// The reader has answered, and so is a server.
+    fn proven(&mut self, _server: &Server) {}
+
+    /// Given the client's first line, finds the session that passed that same line on to here.
+    fn outer_session(&mut self, _line: &[u8]) -> Option<Identity> {
+        None
+    }
+
+    /// Gets the first line that goes to the reader.
+    fn opening(&mut self, _line: &[u8], _server: &Server) {}
+}
+
+pub enum News {
+    Identity(Identity),
+    ReaderWantsMore,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    /// Nothing that is MCP has come yet, so bytes pass as they are.
+    Sniffing,
+    /// The client's first line is next.
+    Opening,
+    Judging,
+    /// The server was killed. The session closes at this time.
+    Lingering(Instant),
+}
+
+/// The wait for a denied reader to show what it is.
+struct Probation {
+    frame: Frame,
+    ends: Instant,
+    next_watch: Instant,
+}
+
+pub struct Relay<K> {
+    hub: Arc<Hub>,
+    orders: watch::Receiver<Orders>,
+    policy: Arc<Policy>,
+    session: Session,
+    keeper: K,
+    news: mpsc::UnboundedReceiver<News>,
+    from_client: Source,
+    from_server: Source,
+    to_client: Sink,
+    to_server: Sink,
+    stderr: Stderr,
+    phase: Phase,
+    probation: Option<Probation>,
+    /// The launches of the session that wraps this one. That session records the conversation.
+    outer: Option<Identity>,
+    has_opened: bool,
+}
+
+impl<K: Keeper> Relay<K> {
+    /// `first` is what was already taken from the client's stream.
+    pub fn new(
+        hub: Arc<Hub>,
+        session: Session,
+        ends: Ends,
+        first: &[u8],
+        keeper: K,
+        news: mpsc::UnboundedReceiver<News>,
+    ) -> io::Result<Self> {
+        let duplex = |a, b| ports::socket(a).is_some_and(|inode| Some(inode) == ports::socket(b));
+        let client_duplex = duplex(&ends.from_client, &ends.to_client);
+        let server_duplex = duplex(&ends.from_server, &ends.to_server);
+        let mut from_client = Source::new(ends.from_client)?;
+        from_client.framer.push(first);
+        Ok(Self {
+            orders: hub.subscribe(),
+            policy: hub.policy(),
+            phase: if session.is_proven() { Phase::Judging } else { Phase::Sniffing },
+            hub,
+            session,
+            keeper,
+            news,
+            from_client,
+            from_server: Source::new(ends.from_server)?,
+            to_client: Sink::new(ends.to_client, client_duplex),
+            to_server: Sink::new(ends.to_server, server_duplex),
+            stderr: Stderr::new(ends.stderr),
+            probation: None,
+            outer: None,
+            has_opened: false,
+        })
+    }
+
+    pub async fn run(mut self) {
+        let mut orders = self.orders.clone();
+        let mut stopping = orders.borrow_and_update().stop;
+        self.adopt_policy().await;
+        loop {
+            self.pump(Peer::Server).await;
+            self.pump(Peer::Client).await;
+            self.pass_on_closures();
+            if self.to_client.is_closed() && self.to_server.is_closed() {
+                break;
+            }
+            let deadline = self.deadline(stopping);
+            tokio::select! {
+                biased;
+                Ok(()) = orders.changed() => {
+                    stopping = orders.borrow_and_update().stop;
+                    self.adopt_policy().await;
+                }
+                news = poll_fn(|context| self.poll_streams(context)) => {
+                    if let Some(news) = news {
+                        self.take_news(news);
+                    }
+                }
+                () = async { sleep_until(deadline.unwrap_or_else(Instant::now)).await }, if deadline.is_some() => {
+                    if stopping || !self.on_deadline() {
+                        break;
+                    }
+                }
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        self.session.close(SystemTime::now());
+        self.record();
+    }
+
+    fn deadline(&self, stopping: bool) -> Option<Instant> {
+        const QUIET: Duration = Duration::from_millis(2);
+        match (self.phase, &self.probation) {
+            _ if stopping => (self.to_client.queued_bytes() == 0).then(|| Instant::now() + QUIET),
+            (Phase::Lingering(until), _) => Some(until),
+            (_, probation) => probation
+                .as_ref()
+                .filter(|_| self.session.is_waiting(&self.policy))
+                .map(|probation| probation.next_watch),
+        }
+    }
+
+    /// Returns whether the session goes on.
+    fn on_deadline(&mut self) -> bool {
+        let now = Instant::now();
+        match &mut self.probation {
+            _ if matches!(self.phase, Phase::Lingering(_)) => return false,
+            Some(probation) if now < probation.ends => {
+                probation.next_watch = now + WATCH_EVERY;
+                self.keeper.watch_reader();
+            }
+            _ => self.session.reader_wants_more(),
+        }
+        true
+    }
+
+    fn take_news(&mut self, news: News) {
+        match news {
+            News::ReaderWantsMore => self.session.reader_wants_more(),
+            News::Identity(identity) => self.identify(identity),
+        }
+    }
+
+    fn identify(&mut self, mut identity: Identity) {
+        identity.chain.splice(..0, self.outer.iter().flat_map(|outer| outer.chain.clone()));
+        self.session.server_mut().identify(identity);
+    }
+
+    async fn adopt_policy(&mut self) {
+        self.policy = self.hub.policy();
+        let chain = &self.session.server().identity().chain;
+        if self.policy.launch_watch().digests
+            && chain.iter().all(|launch| launch.digests.is_empty())
+        {
+            self.keeper.identify();
+            while let Ok(Some(news)) = timeout(IDENTIFY_TIMEOUT, self.news.recv()).await {
+                let is_identity = matches!(news, News::Identity(_));
+                self.take_news(news);
+                if is_identity {
+                    break;
+                }
+            }
+        }
+        let verdict = self.session.review(&self.policy, SystemTime::now());
+        self.deliver(verdict).await;
+    }
+
+    /// A peer is read only while the other keeps up, so a slow reader causes backpressure.
+    fn has_room(&self, from: Peer) -> bool {
+        let (onward, back) = match from {
+            Peer::Client => (&self.to_server, &self.to_client),
+            Peer::Server => (&self.to_client, &self.to_server),
+        };
+        onward.queued_bytes() == 0 && back.queued_replies() < MAX_QUEUED_REPLIES
+    }
+
+    fn poll_streams(&mut self, context: &mut Context) -> Poll<Option<News>> {
+        if let Poll::Ready(news @ Some(_)) = self.news.poll_recv(context) {
+            return Poll::Ready(news);
+        }
+        // Once one direction has ended, only the other's reader leaving can end the session.
+        let mut ready = self.to_server.poll_flush(context, self.to_client.is_closed()).is_ready();
+        ready |= self.to_client.poll_flush(context, false).is_ready();
+        ready |= self.has_room(Peer::Server) && self.from_server.poll_fill(context).is_ready();
+        ready |= self.has_room(Peer::Client)
+            && self.probation.is_none()
+            && self.from_client.poll_fill(context).is_ready();
+        if ready { Poll::Ready(None) } else { Poll::Pending }
+    }
+
+    /// Judges and sends what has arrived from one peer.
+    async fn pump(&mut self, from: Peer) {
+        if self.phase == Phase::Sniffing && !self.sniff(from) {
+            return;
+        }
+        while let Some(frame) = self.next_frame(from) {
+            self.judge(from, frame).await;
+        }
+        self.to_server.flush();
+        self.to_client.flush();
+        self.record();
+    }
+
+    /// Passes on what is not MCP. Returns whether MCP has begun.
+    fn sniff(&mut self, from: Peer) -> bool {
+        let (source, sink) = match from {
+            Peer::Client => (&mut self.from_client, &mut self.to_server),
+            Peer::Server => (&mut self.from_server, &mut self.to_client),
+        };
+        match if from == Peer::Client { source.framer.sniff() } else { Sniff::Other } {
+            Sniff::Mcp => self.phase = Phase::Opening,
+            Sniff::Undecided => {}
+            Sniff::Other => {
+                sink.push(source.framer.take_all());
+                sink.flush();
+            }
+        }
+        self.phase != Phase::Sniffing
+    }
+
+    fn next_frame(&mut self, from: Peer) -> Option<Frame> {
+        match (from, &self.probation) {
+            (Peer::Server, _) => self.from_server.framer.next_frame(),
+            (Peer::Client, Some(_)) if self.session.is_waiting(&self.policy) => None,
+            (Peer::Client, Some(_)) => self.probation.take().map(|probation| probation.frame),
+            (Peer::Client, None) => self.from_client.framer.next_frame(),
+        }
+    }
+
+    async fn judge(&mut self, from: Peer, frame: Frame) {
+        if self.phase == Phase::Opening && from == Peer::Client {
+            self.phase = Phase::Judging;
+            self.outer = self.keeper.outer_session(frame.bytes());
+            self.identify(self.session.server().identity().clone());
+        }
+        let was_proven = self.session.is_proven();
+        let mut judge = || self.session.judge(&self.policy, from, &frame, SystemTime::now());
+        let mut verdict = if frame.bytes().len() > BIG_FRAME {
+            tokio::task::block_in_place(judge)
+        } else {
+            judge()
+        };
+        if !was_proven && self.session.is_proven() {
+            self.keeper.proven(self.session.server());
+        }
+        let onward = match std::mem::take(&mut verdict.forward) {
+            Forward::Original => frame.bytes().clone(),
+            Forward::Replaced(line) => line.into(),
+            Forward::Nothing => Bytes::new(),
+            Forward::Divert => {
+                self.stderr.write(frame.bytes().clone()).await;
+                Bytes::new()
+            }
+            Forward::Later => {
+                let now = Instant::now();
+                self.probation =
+                    Some(Probation { frame, ends: now + MAX_PROBATION, next_watch: now });
+                Bytes::new()
+            }
+        };
+        match from {
+            Peer::Client => {
+                self.note_opening(&onward);
+                self.to_server.push(onward);
+            }
+            Peer::Server => self.to_client.push(onward),
+        }
+        self.deliver(verdict).await;
+    }
+
+    fn note_opening(&mut self, line: &[u8]) {
+        if !self.has_opened && !line.is_empty() {
+            self.has_opened = true;
+            self.keeper.opening(line, self.session.server());
+        }
+    }
+
+    /// Sends the engine's own lines, and then carries out its sentence.
+    async fn deliver(&mut self, verdict: Verdict) {
+        self.note_opening(&verdict.to_server);
+        self.to_server.push_reply(verdict.to_server.into());
+        self.to_client.push_reply(verdict.to_client.into());
+        if let Some(end) = verdict.end {
+            self.record();
+            self.stderr.line(&end.reason).await;
+            // Before the client hears of it, so that it cannot find the server still alive.
+            self.keeper.kill(&end);
+            self.to_client.flush();
+            if end.server {
+                self.phase = Phase::Lingering(Instant::now() + LINGER);
+                self.to_server.close();
+            }
+        }
+    }
+
+    fn record(&mut self) {
+        let is_inner = self.outer.is_some();
+        self.hub
+            .events
+            .extend(self.session.take_events().filter(|event| !is_inner || event.is_enforcement()));
+    }
+
+    /// Each peer learns of the other's EOF or exit as it would without a relay.
+    fn pass_on_closures(&mut self) {
+        let lingering = matches!(self.phase, Phase::Lingering(_));
+        let client_is_done = self.from_client.framer.is_done() && self.probation.is_none();
+        if client_is_done && self.to_server.queued_bytes() == 0 {
+            self.to_server.close();
+        }
+        let nothing_more =
+            if lingering { client_is_done } else { self.from_server.framer.is_done() };
+        if nothing_more && self.to_client.queued_bytes() == 0 {
+            self.to_client.close();
+        }
+        if self.to_server.is_closed() && !lingering {
+            self.from_client.close();
+        }
+        if self.to_client.is_closed() || lingering {
+            self.from_server.close();
+        }
+    }
+}

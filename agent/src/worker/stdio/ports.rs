@@ -1,0 +1,224 @@
+//! The four ends of a relay. Pipes arrive non-blocking; a socket may be shared, so it takes that
+//! flag with each call.
+
+use std::{
+    cell::RefCell,
+    collections::VecDeque,
+    io::{self, IoSlice},
+    os::fd::OwnedFd,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Buf, Bytes};
+use mcpward_engine::mcp::Framer;
+use rustix::{
+    fs::FileType,
+    io::Errno,
+    net::{self, RecvFlags, SendAncillaryBuffer, SendFlags},
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use crate::sys;
+
+const READ_BYTES: usize = 256 * 1024;
+const WRITE_PARTS: usize = 64;
+
+thread_local! {
+    /// Shared, so that an idle session owns no buffer.
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]);
+}
+
+/// The inode of a socket.
+pub fn socket(descriptor: &OwnedFd) -> Option<u64> {
+    let status = rustix::fs::fstat(descriptor).ok()?;
+    (FileType::from_raw_mode(status.st_mode) == FileType::Socket).then_some(status.st_ino)
+}
+
+pub struct Source {
+    /// `None` after the end of the stream.
+    descriptor: Option<AsyncFd<Arc<OwnedFd>>>,
+    is_socket: bool,
+    /// A pipe that was opened after its writer closed never polls as ready, so it is read unasked
+    /// until it first runs dry.
+    ran_dry: bool,
+    pub framer: Framer,
+}
+
+impl Source {
+    pub fn new(descriptor: OwnedFd) -> io::Result<Self> {
+        let is_socket = socket(&descriptor).is_some();
+        let descriptor = Some(sys::register(Arc::new(descriptor), Interest::READABLE)?);
+        Ok(Self { descriptor, is_socket, ran_dry: false, framer: Framer::default() })
+    }
+
+    pub fn close(&mut self) {
+        self.descriptor = None;
+        self.framer.end();
+    }
+
+    /// Ready once the framer has more bytes, or the stream has just ended.
+    pub fn poll_fill(&mut self, context: &mut Context) -> Poll<()> {
+        loop {
+            let Some(descriptor) = &self.descriptor else {
+                return Poll::Pending;
+            };
+            let guard =
+                if self.ran_dry { Some(ready!(descriptor.poll_read_ready(context))) } else { None };
+            let read = SCRATCH.with_borrow_mut(|scratch| {
+                let count = match self.is_socket {
+                    true => net::recv(descriptor, &mut scratch[..], RecvFlags::DONTWAIT)?.0,
+                    false => rustix::io::read(descriptor, &mut scratch[..])?,
+                };
+                self.framer.push(&scratch[..count]);
+                Ok(count)
+            });
+            match (read, guard) {
+                (Ok(1..), _) => return Poll::Ready(()),
+                (Err(Errno::INTR), _) => {}
+                (Err(Errno::AGAIN), None) => self.ran_dry = true,
+                (Err(Errno::AGAIN), Some(Ok(mut guard))) => guard.clear_ready(),
+                _ => {
+                    self.close();
+                    return Poll::Ready(());
+                }
+            }
+        }
+    }
+}
+
+pub struct Sink {
+    /// `None` once closed, by us or by the reader.
+    descriptor: Option<Arc<OwnedFd>>,
+    /// Present only while there is something to wait for. A registered socket would wake the
+    /// runtime each time its reader takes a message.
+    registration: Option<AsyncFd<Arc<OwnedFd>>>,
+    is_socket: bool,
+    /// The socket carries the other direction too, so closing this descriptor would not end it.
+    is_duplex: bool,
+    queue: VecDeque<Bytes>,
+    queued_bytes: usize,
+    /// Bytes of the engine's own lines that were queued since the queue was last empty.
+    queued_replies: usize,
+}
+
+impl Sink {
+    pub fn new(descriptor: OwnedFd, is_duplex: bool) -> Self {
+        let is_socket = socket(&descriptor).is_some();
+        Self {
+            descriptor: Some(Arc::new(descriptor)),
+            registration: None,
+            is_socket,
+            is_duplex,
+            queue: VecDeque::new(),
+            queued_bytes: 0,
+            queued_replies: 0,
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.descriptor.is_none()
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        self.queued_bytes
+    }
+
+    pub fn queued_replies(&self) -> usize {
+        self.queued_replies
+    }
+
+    pub fn push_reply(&mut self, bytes: Bytes) {
+        if !self.is_closed() {
+            self.queued_replies += bytes.len();
+        }
+        self.push(bytes);
+    }
+
+    pub fn push(&mut self, bytes: Bytes) {
+        if !bytes.is_empty() && !self.is_closed() {
+            self.queued_bytes += bytes.len();
+            self.queue.push_back(bytes);
+        }
+    }
+
+    pub fn close(&mut self) {
+        self.registration = None;
+        if let Some(descriptor) = self.descriptor.take().filter(|_| self.is_duplex) {
+            // It fails only if the peer is gone.
+            let _ = net::shutdown(&descriptor, net::Shutdown::Write);
+        }
+        self.queue.clear();
+        (self.queued_bytes, self.queued_replies) = (0, 0);
+    }
+
+    /// Writes what can be written now. Returns whether anything changed.
+    pub fn flush(&mut self) -> bool {
+        let before = self.queued_bytes;
+        while let Some(descriptor) = self.descriptor.as_ref().filter(|_| !self.queue.is_empty()) {
+            let parts: Vec<_> =
+                self.queue.iter().take(WRITE_PARTS).map(|bytes| IoSlice::new(bytes)).collect();
+            let written = match self.is_socket {
+                true => net::sendmsg(
+                    descriptor,
+                    &parts,
+                    &mut SendAncillaryBuffer::default(),
+                    SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+                ),
+                false => rustix::io::writev(descriptor, &parts),
+            };
+            match written {
+                Ok(count) => self.advance(count),
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => break,
+                Err(_) => self.close(),
+            }
+        }
+        self.queued_bytes != before
+    }
+
+    fn advance(&mut self, mut count: usize) {
+        self.queued_bytes -= count;
+        while let Some(first) = self.queue.front_mut() {
+            if count < first.len() {
+                return first.advance(count);
+            }
+            count -= first.len();
+            self.queue.pop_front();
+        }
+        self.queued_replies = 0;
+    }
+
+    /// Ready once some of the queue went out, or the reader has left. With an empty queue, that is
+    /// noticed only if `watch_reader` is set.
+    pub fn poll_flush(&mut self, context: &mut Context, watch_reader: bool) -> Poll<()> {
+        loop {
+            let Some(descriptor) =
+                self.descriptor.as_ref().filter(|_| watch_reader || !self.queue.is_empty())
+            else {
+                self.registration = None;
+                return Poll::Pending;
+            };
+            if self.registration.is_none() {
+                self.registration = sys::register(descriptor.clone(), Interest::WRITABLE).ok();
+            }
+            match self
+                .registration
+                .as_ref()
+                .map(|registration| registration.poll_write_ready(context))
+            {
+                Some(Poll::Pending) => return Poll::Pending,
+                Some(Poll::Ready(Ok(mut guard))) if !guard.ready().is_write_closed() => {
+                    guard.clear_ready()
+                }
+                _ => {
+                    self.close();
+                    return Poll::Ready(());
+                }
+            }
+            if self.flush() {
+                return Poll::Ready(());
+            }
+        }
+    }
+}

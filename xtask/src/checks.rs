@@ -1,0 +1,52 @@
+//! `cargo xtask test`.
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::{ebpf, sdks, system};
+
+/// What the end-to-end tests run besides the SDKs.
+const PROGRAMS: [system::Need; 5] = [
+    system::COMPILER,
+    ("jq", "jq"),
+    ("strace", "strace"),
+    ("unshare", "util-linux"),
+    ("/usr/bin/python3", "python3"),
+];
+
+pub fn run(shell: &Shell, filter: &[String]) -> Result<()> {
+    system::require(shell, &PROGRAMS)?;
+    sdks::all(shell)?;
+    if filter.is_empty() {
+        lint(shell)?;
+        ebpf::check(shell)?;
+    }
+    let has_root = system::sudo().is_none() || cmd!(shell, "sudo true").run().is_ok();
+    ensure!(
+        has_root || shell.var_os("CI").is_none(),
+        "the kernel tests need root, and CI may not skip them"
+    );
+    let test = cmd!(shell, "cargo test --locked --no-fail-fast --");
+    let test =
+        if has_root { system::with_root_runner(test).arg("--include-ignored") } else { test };
+    test.args(filter).run()?;
+    if !has_root {
+        eprintln!("skipped: the tests marked `ignored` above, which need root");
+    }
+    Ok(())
+}
+
+fn lint(shell: &Shell) -> Result<()> {
+    for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if cmd!(shell, "cargo {subcommand} --version").quiet().ignore_stdout().run().is_err() {
+            cmd!(shell, "rustup component add {component}").run()?;
+        }
+    }
+    cmd!(shell, "cargo fmt --all --check").run()?;
+    cmd!(shell, "cargo fmt --manifest-path agent-ebpf/Cargo.toml --check").run()?;
+    cmd!(shell, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    let _fixtures = shell.push_dir("tests/fixtures");
+    cmd!(shell, "ruff format --check").run()?;
+    cmd!(shell, "ruff check").run()?;
+    Ok(cmd!(shell, "node_modules/.bin/biome ci --error-on-warnings").run()?)
+}

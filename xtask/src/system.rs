@@ -1,0 +1,78 @@
+//! Root, system packages, and the folder that tools are installed in.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use xshell::{Cmd, Shell, cmd};
+
+/// A program, and the Debian package that has it.
+pub type Need = (&'static str, &'static str);
+
+pub const COMPILER: Need = ("cc", "build-essential");
+
+/// What goes before a command that needs root.
+pub fn sudo() -> Option<&'static str> {
+    (!rustix::process::geteuid().is_root()).then_some("sudo")
+}
+
+/// Cargo builds as the user, and runs what it built as root.
+pub fn with_root_runner(cargo: Cmd) -> Cmd {
+    let variable =
+        format!("CARGO_TARGET_{}_UNKNOWN_LINUX_GNU_RUNNER", env::consts::ARCH.to_uppercase());
+    cargo.envs(sudo().map(|_| (variable, "sudo --preserve-env=PATH,CI")))
+}
+
+fn folders(shell: &Shell) -> Vec<PathBuf> {
+    env::split_paths(&shell.var_os("PATH").unwrap_or_default()).collect()
+}
+
+pub fn has(shell: &Shell, program: &str) -> bool {
+    let system = ["/usr/sbin".into(), "/sbin".into()];
+    folders(shell).iter().chain(&system).any(|folder| folder.join(program).is_file())
+}
+
+pub fn prepend_to_path(shell: &Shell, folder: PathBuf) -> Result<()> {
+    shell.set_var("PATH", env::join_paths([folder].into_iter().chain(folders(shell)))?);
+    Ok(())
+}
+
+pub fn require(shell: &Shell, needs: &[Need]) -> Result<()> {
+    let missing: Vec<_> = needs
+        .iter()
+        .filter(|(program, _)| !has(shell, program))
+        .map(|(_, package)| *package)
+        .collect();
+    if missing.is_empty() { Ok(()) } else { install(shell, &missing) }
+}
+
+pub fn install(shell: &Shell, packages: &[&str]) -> Result<()> {
+    if !has(shell, "apt-get") {
+        bail!("this system has no apt-get; install its own versions of: {}", packages.join(" "));
+    }
+    let sudo = sudo();
+    cmd!(shell, "env {sudo...} apt-get update -qq").run()?;
+    cmd!(shell, "env {sudo...} env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends {packages...}").run()?;
+    Ok(())
+}
+
+/// Fills `target/tools/NAME`, unless the last run that finished had the same `recipe`.
+pub fn tool(
+    shell: &Shell,
+    name: &str,
+    recipe: &str,
+    install: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let folder = shell.create_dir("target/tools")?.join(name);
+    let stamp = folder.join("recipe");
+    // A virtual environment does not survive a move.
+    let recipe = format!("{}\n{recipe}", folder.display());
+    if shell.read_file(&stamp).ok().as_ref() != Some(&recipe) {
+        shell.remove_path(&folder)?;
+        install(&folder).with_context(|| format!("cannot install {name}"))?;
+        shell.write_file(stamp, recipe)?;
+    }
+    Ok(folder)
+}
