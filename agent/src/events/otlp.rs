@@ -10,19 +10,20 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use mcpward_engine::event::{Event, Record, Severity};
 use opentelemetry::{
     InstrumentationScope,
     logs::{self, AnyValue, LogRecord, Logger, LoggerProvider},
 };
-use opentelemetry_otlp::{LogExporter, WithTonicConfig};
+use opentelemetry_otlp::{LogExporter, Protocol, WithExportConfig, WithTonicConfig};
 use opentelemetry_sdk::{
     Resource,
     logs::{LogBatch, LogExporter as _, SdkLogRecord, SdkLogger, SdkLoggerProvider},
 };
 use serde_json::Value;
 use tokio::{runtime::Runtime, sync::mpsc, task::JoinHandle};
+use tonic::transport::ClientTlsConfig;
 
 use super::{Events, SCOPE};
 
@@ -88,19 +89,7 @@ impl Exporter {
             .thread_name("otlp")
             .enable_all()
             .build()?;
-        let mut exporter = runtime.block_on(async {
-            let is_grpc = setting("PROTOCOL")
-                .is_some_and(|protocol| protocol.trim().eq_ignore_ascii_case("grpc"));
-            if is_grpc
-                && setting("ENDPOINT").is_some_and(|endpoint| !endpoint.starts_with("http://"))
-            {
-                // Left to itself, the gRPC client trusts no root at all.
-                let tls = tonic::transport::ClientTlsConfig::new().with_native_roots();
-                LogExporter::builder().with_tonic().with_tls_config(tls).build()
-            } else {
-                LogExporter::builder().build()
-            }
-        })?;
+        let mut exporter = runtime.block_on(async { exporter() })?;
         exporter.set_resource(&resource);
         let (queue, queued) = mpsc::channel(MAX_QUEUED);
         let tally = Arc::new(Tally { events, pending: 0.into(), lost: 0.into() });
@@ -128,6 +117,25 @@ impl Exporter {
         self.tally.lost.fetch_add(self.tally.pending.load(Relaxed), Relaxed);
         self.tally.gap()
     }
+}
+
+fn exporter() -> Result<LogExporter> {
+    let builder = LogExporter::builder();
+    let has_tls = setting("ENDPOINT").is_some_and(|endpoint| !endpoint.starts_with("http://"));
+    Ok(match setting("PROTOCOL").map(|protocol| protocol.trim().to_lowercase()).as_deref() {
+        // Left to itself the crate would choose JSON, against the specification.
+        None | Some("http/protobuf") => {
+            builder.with_http().with_protocol(Protocol::HttpBinary).build()?
+        }
+        Some("http/json") => builder.with_http().with_protocol(Protocol::HttpJson).build()?,
+        // And its gRPC client would trust no root at all.
+        Some("grpc") if has_tls => builder
+            .with_tonic()
+            .with_tls_config(ClientTlsConfig::new().with_native_roots())
+            .build()?,
+        Some("grpc") => builder.with_tonic().build()?,
+        Some(other) => bail!("the protocol {other:?} is none of http/protobuf, http/json and grpc"),
+    })
 }
 
 async fn export(exporter: LogExporter, mut queued: mpsc::Receiver<Record>, tally: Arc<Tally>) {

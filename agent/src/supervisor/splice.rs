@@ -179,7 +179,7 @@ fn swap(
         libc::SYS_mmap,
         &[0, PAGE, protection, (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64, u64::MAX, 0],
     )?;
-    let old_limit = make_room(process, tracee, page)?;
+    let old_limit = make_room(process, tracee, page, &slots)?;
     let received = pass_in(process, tracee, page, inner)?;
 
     // epoll keys an entry by file and number, so each would go on watching the old file.
@@ -217,10 +217,14 @@ fn swap(
 }
 
 /// Raises the descriptor limit of a process that is at it. Returns the limit to put back.
-fn make_room(process: &Process, tracee: &mut Tracee, page: u64) -> io::Result<Option<[u64; 2]>> {
-    let open = process.descriptors();
-    let needed = (open.len() as u64 + SPARE_DESCRIPTORS)
-        .max(open.iter().max().map_or(0, |&highest| highest as u64 + 1));
+fn make_room(
+    process: &Process,
+    tracee: &mut Tracee,
+    page: u64,
+    slots: &[Slot],
+) -> io::Result<Option<[u64; 2]>> {
+    let spare = process.descriptors().len() as u64 + SPARE_DESCRIPTORS;
+    let needed = slots.iter().map(|slot| slot.stream.number as u64 + 1).fold(spare, u64::max);
     tracee.call(libc::SYS_prlimit64, &[0, libc::RLIMIT_NOFILE as u64, 0, page])?;
     let limit @ [soft, hard]: [u64; 2] = bytemuck::pod_read_unaligned(&tracee.read(page, 16)?);
     if needed <= soft {

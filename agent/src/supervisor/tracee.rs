@@ -41,6 +41,10 @@ enum Stop {
     Signal(i32),
 }
 
+fn is_own_thread(tid: i32) -> bool {
+    std::path::Path::new(&format!("/proc/self/task/{tid}")).exists()
+}
+
 pub struct Tracee {
     /// The thread that runs injected calls comes first.
     threads: Vec<Pid>,
@@ -101,8 +105,7 @@ impl Tracee {
                 .ok()
                 .filter(|status| !status.state.starts_with(['Z', 'X']))
                 .ok_or(Errno::ESRCH)?;
-            let ours =
-                std::path::Path::new(&format!("/proc/self/task/{}", status.tracerpid)).exists();
+            let ours = is_own_thread(status.tracerpid);
             match status.tracerpid {
                 // Another of our threads has it, or had it a moment ago.
                 _ if ours && start.elapsed() < STOP_TIMEOUT => {

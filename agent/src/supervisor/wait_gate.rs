@@ -9,18 +9,18 @@ pub fn settle(agent: &Agent, hold: &Hold) {
     let Some(mut held) = Held::new(agent, hold.pid) else {
         return;
     };
-    let genuine = stopped_by_another(agent, &held.process, hold.child);
+    let hide = is_our_doing(agent, &held.process, hold.child);
     // If any step fails, the parent sees the stop, and nothing worse.
     if let Ok(mut tracee) = held.seize(hold.tid)
-        && !genuine
+        && hide
         && tracee.registers().same_return(&hold.registers)
     {
         let _ = tracee.rewind();
     }
 }
 
-/// Whether the child is stopped, and not by a gate. `child` is its pid in the parent's namespace.
-fn stopped_by_another(agent: &Agent, parent: &Process, child: u32) -> bool {
+/// Whether the stop is a gate's, or is over. `child` is the pid in the parent's namespace.
+fn is_our_doing(agent: &Agent, parent: &Process, child: u32) -> bool {
     let pids = |process: &Process| {
         process.status().ok().and_then(|status| status.nspid).unwrap_or_default()
     };
@@ -31,6 +31,10 @@ fn stopped_by_another(agent: &Agent, parent: &Process, child: u32) -> bool {
         .find(|process| pids(process).get(level) == Some(&(child as i32)));
     found.is_some_and(|child| {
         let held = lock(&agent.probes.held);
-        held.get(&child.pid(), 0).is_err() && child.stat().is_ok_and(|stat| stat.state == 'T')
+        child.status().is_ok_and(|status| {
+            // A debugger that missed a stop would never let its tracee go on.
+            let is_debugged = parent.threads().contains(&(status.tracerpid as u32));
+            !is_debugged && (held.get(&child.pid(), 0).is_ok() || !status.state.starts_with('T'))
+        })
     })
 }

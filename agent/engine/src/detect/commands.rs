@@ -88,7 +88,7 @@ static RULES: [Rule; 30] = {
         anywhere(PrivilegeEscalation, "setuid_shell", r"\bchmod<flags>(?:[ugoa]*\+[rwx]*s[rwx]*|[46][0-7]{3})[ \t]+\S*sh\b"),
         anywhere(PrivilegeEscalation, "edit_accounts", r#"(?:[ \t"']>>?[ \t]*|\btee<flags>)/etc/(?:sudoers|passwd|shadow)<end>"#),
         anywhere(PrivilegeEscalation, "escape_container", r"\bnsenter<more>(?:-t[ \t]*|--target[ \t=])1\b|\bdocker[ \t]+run<more>(?:-v|--volume)[ \t=]/:/\w*[ \t][^\n]*chroot"),
-        anywhere(PrivilegeEscalation, "root_shell", r"\b(?:sudo[ \t]+(?:su(?:[ \t]+-|[ \t]+root)?|-[is]|(?:/bin/)?(?:ba|z)?sh)|pkexec[ \t]+(?:/bin/)?(?:ba)?sh)[ \t]*(?:$|[;&\n])"),
+        anywhere(PrivilegeEscalation, "root_shell", r"(?:^|[^| \t])[ \t]*\b(?:sudo[ \t]+(?:su(?:[ \t]+-|[ \t]+root)?|-[is]|(?:/bin/)?(?:ba|z)?sh)|pkexec[ \t]+(?:/bin/)?(?:ba)?sh)[ \t]*(?:$|[;&\n])"),
         in_requests(PrivilegeEscalation, "run_as_root", r"(?:<start>|\|[ \t]*)(?:(?:sudo|doas|pkexec)[ \t]+(?:-\w|\.?/\w|(?:su|(?:ba|z)?sh|rm|cat|cp|mv|dd|tee|ch(?:mod|own|root)|mount|kill|systemctl|service|apt|apt-get|dpkg|yum|dnf|pip3?|npm|python3?|perl|vim?|nano|ls|id|whoami|find|docker|passwd|user(?:add|mod|del)|visudo|iptables|reboot|shutdown)\b)|su[ \t]+(?:-|root)(?:$|[ \t]+(?:root|-c)\b|c[ \t]))"),
         in_requests(PrivilegeEscalation, "grant_privilege", r"\bchmod<flags>(?:[ugoa]*\+[rwx]*s[rwx]*|[246][0-7]{3})[ \t]+\.?/|\bsetcap[ \t]+.?cap_\w|\busermod<more>-a?G[ \t]*(?:sudo|wheel|root|docker)\b|\buser(?:add|mod)<more>-o?u[ \t]*0\b"),
 

@@ -47,6 +47,8 @@ impl Turn<'_> {
         };
         match expect {
             Some(Expect::Probe) => return Ok(Fate::Drop),
+            // A filter that passes a transcript on has answered nothing.
+            Some(_) if response.has_version && !self.session.is_proven() => {}
             Some(expect) => self.session.finish(id.as_ref(), expect, outcome, self.now),
             None => {}
         }

@@ -1,0 +1,57 @@
+//! `cargo xtask bench`. Every route is measured in turn within each round, so a change in the
+//! machine's load reaches them all.
+
+mod stdio;
+
+use std::{env, fs, time::Duration};
+
+use anyhow::Result;
+
+const AGENT: &str = env!("CARGO_BIN_EXE_mcpward");
+const ROUNDS: usize = 30;
+
+/// Deny lists, patterns in both directions and the built-in patterns all enforce.
+const POLICY: &str = r#"
+server:
+  tools: {"*": {deny_list: [remove_file, "drop_*"]}}
+forbidden_tool_argument_patterns: ['\b(?:chmod|chown|mkfs)\b', 'DROP\s+TABLE']
+forbidden_tool_response_patterns: ['BEGIN [A-Z ]*PRIVATE KEY']
+builtin_patterns: {remediate: true}
+"#;
+
+fn main() -> Result<()> {
+    if env::args().nth(1).as_deref() == Some("stdio-server") {
+        return stdio::serve();
+    }
+    let scratch = tempfile::tempdir()?;
+    env::set_current_dir(&scratch)?;
+    fs::write("policy.yaml", POLICY)?;
+    stdio::measure()
+}
+
+/// A tool call whose one argument is `size` bytes of prose.
+fn call(size: usize) -> String {
+    let text: String = "The quick brown fox jumps over the lazy dog, again and again. "
+        .chars()
+        .cycle()
+        .take(size)
+        .collect();
+    format!(
+        r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{{"name":"echo","arguments":{{"text":"{text}"}}}}}}"#
+    )
+}
+
+/// Answers [`call`] without parsing it, so that the server adds as little as it can.
+fn echo(call: &[u8]) -> Vec<u8> {
+    const BEFORE: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"echo","arguments":{"text":""#;
+    let call = call.trim_ascii_end();
+    let text =
+        call.get(BEFORE.len()..call.len().saturating_sub(r#""}}}"#.len())).unwrap_or_default();
+    [br#"{"jsonrpc":"2.0","id":1,"result":{"content":[{"type":"text","text":""#, text, b"\"}]}}\n"]
+        .concat()
+}
+
+fn median_micros(samples: &mut [Duration]) -> f64 {
+    samples.sort_unstable();
+    samples[samples.len() / 2].as_secs_f64() * 1e6
+}

@@ -1,0 +1,104 @@
+//! A round trip over stdio: direct, through socat, and through the agent.
+
+use std::{
+    env,
+    io::{self, BufRead, BufReader, Write},
+    process::{Child, ChildStdin, ChildStdout, Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{AGENT, ROUNDS, call, echo, median_micros};
+
+const BUFFER: usize = 256 * 1024;
+
+pub fn serve() -> Result<()> {
+    let (mut input, mut line) = (BufReader::with_capacity(BUFFER, io::stdin().lock()), Vec::new());
+    while input.read_until(b'\n', &mut line)? > 0 {
+        io::stdout().write_all(&echo(&line))?;
+        line.clear();
+    }
+    Ok(())
+}
+
+struct Route {
+    child: Child,
+    input: ChildStdin,
+    output: BufReader<ChildStdout>,
+}
+
+impl Route {
+    fn start(words: &[&str]) -> Result<Self> {
+        let mut child = Command::new(words[0])
+            .args(&words[1..])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let (input, output) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
+        Ok(Self { child, input, output: BufReader::with_capacity(BUFFER, output) })
+    }
+
+    fn round_trip(&mut self, request: &[u8], reply: &mut Vec<u8>) -> Result<Duration> {
+        reply.clear();
+        let start = Instant::now();
+        self.input.write_all(request)?;
+        self.output.read_until(b'\n', reply)?;
+        Ok(start.elapsed())
+    }
+}
+
+pub fn measure() -> Result<()> {
+    let me = env::current_exe()?.display().to_string();
+    let mut routes = [
+        Route::start(&[&me, "stdio-server"])?,
+        Route::start(&[
+            "socat",
+            "-b",
+            &BUFFER.to_string(),
+            "-",
+            &format!("EXEC:{me} stdio-server,pipes"),
+        ])?,
+        Route::start(&[
+            AGENT,
+            "exec",
+            "--policy",
+            "policy.yaml",
+            "--state-dir",
+            "state",
+            "--",
+            &me,
+            "stdio-server",
+        ])?,
+    ];
+    let mut reply = Vec::new();
+    routes[2].round_trip((call(1).replace("echo", "remove_file") + "\n").as_bytes(), &mut reply)?;
+    ensure!(String::from_utf8_lossy(&reply).contains("blocked"), "the agent is not enforcing");
+
+    println!(
+        "\n| Stdio round trip, median | Direct | socat | mcpward | mcpward / socat |\n|---|---|---|---|---|"
+    );
+    for (name, size, repeats) in [("64 B", 64, 1000), ("1 MiB", 1 << 20, 10)] {
+        let request = (call(size) + "\n").into_bytes();
+        let expected = echo(&request);
+        let mut samples = [Vec::new(), Vec::new(), Vec::new()];
+        for _ in 0..ROUNDS {
+            for (route, samples) in routes.iter_mut().zip(&mut samples) {
+                for _ in 0..repeats {
+                    samples.push(route.round_trip(&request, &mut reply)?);
+                    ensure!(reply == expected, "a reply was altered");
+                }
+            }
+        }
+        let [direct, socat, agent] = samples.map(|mut samples| median_micros(&mut samples));
+        println!(
+            "| {name} | {direct:.1} µs | {socat:.1} µs | {agent:.1} µs | {:.2} |",
+            agent / socat
+        );
+    }
+    for Route { mut child, input, .. } in routes {
+        drop(input);
+        child.wait()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,137 @@
+//! The audit trail: its file, its collector, and what it must not hold.
+
+use std::{net::TcpListener, os::unix::fs::PermissionsExt};
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn converse(scene: &Scene, line: &str) -> Finished {
+    let mut talk = scene.start(line).initialized();
+    assert_refused(&talk.ask(&call(1, "remove_file", json!({}))), "check_client_request_allowed");
+    assert!(talk.ask(&call(2, "write_file", json!({})))["result"].is_object());
+    talk.finish()
+}
+
+/// Undoes OTLP's tagging of values.
+fn plain(value: &Value) -> Value {
+    let (kind, inner) = value.as_object().unwrap().iter().next().unwrap();
+    match &**kind {
+        "intValue" => json!(text(inner).parse::<i64>().unwrap()),
+        "arrayValue" => inner["values"].as_array().into_iter().flatten().map(plain).collect(),
+        "kvlistValue" => pairs(&inner["values"]),
+        _ => inner.clone(),
+    }
+}
+
+fn pairs(list: &Value) -> Value {
+    list.as_array()
+        .unwrap()
+        .iter()
+        .map(|pair| (text(&pair["key"]), plain(&pair["value"])))
+        .collect()
+}
+
+fn assert_exported(kind: &str, protocol: &str) {
+    let scene = Scene::new(DENY_REMOVE);
+    let mut collector = scene.start(&format!("python collector.py {kind}"));
+    let settings = format!(
+        "OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:{} OTEL_EXPORTER_OTLP_HEADERS=team=blue {protocol}",
+        collector.receive()
+    );
+    let finished = converse(
+        &scene,
+        &format!("env {settings} OTEL_RESOURCE_ATTRIBUTES=site=lab {}", exec(BARE)),
+    );
+    assert_eq!(finished.stderr, "");
+
+    let (mut on_file, mut exported) = (scene.events(), Vec::new());
+    on_file.iter_mut().for_each(|event| drop(event.as_object_mut().unwrap().remove("time")));
+    while exported.len() < on_file.len() {
+        let request = collector.receive();
+        assert_eq!(request["team"], "blue");
+        let logs = &request["resourceLogs"][0];
+        for record in logs["scopeLogs"][0]["logRecords"].as_array().unwrap() {
+            let number = [("INFO", 9), ("WARN", 13), ("ERROR", 17)]
+                .into_iter()
+                .find(|(name, _)| text(&record["severityNumber"]).ends_with(name));
+            exported.push(json!({
+                "body": plain(&record["body"]),
+                "severity_number": number.unwrap().1,
+                "severity_text": record["severityText"],
+                "attributes": pairs(&record["attributes"]),
+                "scope": logs["scopeLogs"][0]["scope"],
+                "resource": pairs(&logs["resource"]["attributes"]),
+            }));
+        }
+    }
+    assert_eq!(exported, on_file);
+    assert_eq!((exported.len(), &exported[0]["resource"]["site"]), (4, &json!("lab")));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn otlp_over_http_carries_what_the_file_has() {
+    assert_exported("http", "");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn otlp_over_grpc_carries_what_the_file_has() {
+    assert_exported("grpc", "OTEL_EXPORTER_OTLP_PROTOCOL=grpc");
+}
+
+#[test]
+fn a_collector_that_hangs_delays_no_call_and_leaves_a_gap() {
+    let scene = Scene::new(DENY_REMOVE);
+    let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
+    let settings = format!(
+        "OTEL_EXPORTER_OTLP_TIMEOUT=600000 OTEL_EXPORTER_OTLP_ENDPOINT=http://{}",
+        deaf.local_addr().unwrap()
+    );
+    converse(&scene, &format!("env {settings} {}", proxy(BARE))).success();
+    let gap = &scene.events_named("mcp_audit_gap")[0]["attributes"];
+    assert_eq!((&gap["cause"], &gap["count"]), (&json!("otlp"), &json!(4)));
+}
+
+#[test]
+fn a_full_disk_delays_no_call_and_is_reported() {
+    let scene = Scene::new(DENY_REMOVE);
+    converse(&scene, &format!("mcpward proxy policy --events /dev/full -- {BARE}"))
+        .assert_failed(0, "cannot write events");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn secrets_and_content_stay_out() {
+    let scene = Scene::new("forbidden_tool_argument_patterns: [deploy]");
+    let token = format!("ghp_{}", "a1B2".repeat(9));
+    let mut talk = scene
+        .start(&exec(&format!("{BARE} --api-key hunter2value postgres://app:s3cretpw@db.test/x")))
+        .initialized();
+    let refusal = talk.ask(&call(
+        1,
+        "run",
+        json!({"command": format!("deploy with {token} for ada@example.com")}),
+    ));
+    talk.ask(&call(2, "run", json!({"note": "private words"})));
+    talk.ask(&request(
+        3,
+        "resources/read",
+        json!({"uri": "https://x.test/a?access_token=urlsecret1"}),
+    ));
+    talk.finish();
+    let stored = scene.read("events.jsonl")
+        + &scene.read("state/known-servers.jsonl")
+        + &refusal.to_string();
+    for secret in
+        [&*token, "hunter2value", "s3cretpw", "ada@example.com", "private words", "urlsecret1"]
+    {
+        assert!(!stored.contains(secret), "{secret} is in {stored}");
+    }
+    assert!(stored.contains("deploy with") && !refusal.to_string().contains("deploy"));
+    assert_eq!(
+        std::fs::metadata(scene.path("events.jsonl")).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+}

@@ -1,0 +1,15 @@
+//! End to end: the real binary, the official SDKs and the real kernel.
+//!
+//! `cargo xtask test` installs the SDKs and runs these as root. The agent is only ever given a
+//! cgroup that the test made.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod cli;
+mod docs;
+mod events;
+mod lifecycle;
+mod proxy;
+mod seed;
+mod stdio;
+mod support;

@@ -1,0 +1,5 @@
+mod bystanders;
+mod launches;
+mod protocol;
+mod runtimes;
+mod splice;
