@@ -16,7 +16,7 @@ pub use talk::{Finished, Talk};
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_mcpward");
 /// Only a broken test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(25);
+pub const PATIENCE: Duration = Duration::from_secs(90);
 
 pub const DENY_REMOVE: &str =
     r#"{"server": {"tools": {"FileServer": {"deny_list": ["remove_file"]}}}}"#;

@@ -191,7 +191,7 @@ impl Drop for Supervisor {
         if !wait_until(WORKER_EXIT, || !matches!(self.worker.try_wait(), Ok(None))) {
             let _ = self.worker.kill();
         }
-        self.watchdog.take().map(Watchdog::dismiss);
+        self.watchdog.take().into_iter().for_each(Watchdog::dismiss);
     }
 }
 
