@@ -1,9 +1,10 @@
 //! `cargo xtask bench`. Every route is measured in turn within each round, so a change in the
 //! machine's load reaches them all.
 
+mod http;
 mod stdio;
 
-use std::{env, fs, time::Duration};
+use std::{env, fs};
 
 use anyhow::Result;
 
@@ -20,13 +21,16 @@ builtin_patterns: {remediate: true}
 "#;
 
 fn main() -> Result<()> {
-    if env::args().nth(1).as_deref() == Some("stdio-server") {
-        return stdio::serve();
+    match env::args().nth(1).as_deref() {
+        Some("stdio-server") => return stdio::serve(),
+        Some("http-client") => return http::obey(),
+        _ => {}
     }
     let scratch = tempfile::tempdir()?;
     env::set_current_dir(&scratch)?;
     fs::write("policy.yaml", POLICY)?;
-    stdio::measure()
+    stdio::measure()?;
+    http::measure(&env::args().nth(1).unwrap_or_default())
 }
 
 /// A tool call whose one argument is `size` bytes of prose.
@@ -51,7 +55,7 @@ fn echo(call: &[u8]) -> Vec<u8> {
         .concat()
 }
 
-fn median_micros(samples: &mut [Duration]) -> f64 {
-    samples.sort_unstable();
-    samples[samples.len() / 2].as_secs_f64() * 1e6
+fn median(samples: &mut [f64]) -> f64 {
+    samples.sort_unstable_by(f64::total_cmp);
+    samples[samples.len() / 2]
 }

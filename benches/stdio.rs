@@ -4,12 +4,12 @@ use std::{
     env,
     io::{self, BufRead, BufReader, Write},
     process::{Child, ChildStdin, ChildStdout, Command, Stdio},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{AGENT, ROUNDS, call, echo, median_micros};
+use crate::{AGENT, ROUNDS, call, echo, median};
 
 const BUFFER: usize = 256 * 1024;
 
@@ -39,12 +39,13 @@ impl Route {
         Ok(Self { child, input, output: BufReader::with_capacity(BUFFER, output) })
     }
 
-    fn round_trip(&mut self, request: &[u8], reply: &mut Vec<u8>) -> Result<Duration> {
+    /// In microseconds.
+    fn round_trip(&mut self, request: &[u8], reply: &mut Vec<u8>) -> Result<f64> {
         reply.clear();
         let start = Instant::now();
         self.input.write_all(request)?;
         self.output.read_until(b'\n', reply)?;
-        Ok(start.elapsed())
+        Ok(start.elapsed().as_secs_f64() * 1e6)
     }
 }
 
@@ -90,7 +91,7 @@ pub fn measure() -> Result<()> {
                 }
             }
         }
-        let [direct, socat, agent] = samples.map(|mut samples| median_micros(&mut samples));
+        let [direct, socat, agent] = samples.map(|mut samples| median(&mut samples));
         println!(
             "| {name} | {direct:.1} µs | {socat:.1} µs | {agent:.1} µs | {:.2} |",
             agent / socat

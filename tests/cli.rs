@@ -65,6 +65,33 @@ fn bad_input_exits_2_and_names_the_cause() {
 }
 
 #[test]
+fn slips_in_a_policy_are_errors() {
+    for (policy, cause) in [
+        ("stdio:\n  deny_stdio:\n", "`true` or `false`"),
+        ("stdio: {deny_list: [{command: 'mcp-*'}]}", "no wildcards"),
+        ("server: {tools: {a: {deny_list: remove_file}}}", "a list"),
+        ("stdio:\n  deny_stdio:\u{a0}true", "non-breaking space"),
+        ("```yaml\nmode: warn\n```", "Markdown fence"),
+    ] {
+        Scene::new(policy).run("mcpward policy validate policy").assert_failed(2, cause);
+    }
+}
+
+#[test]
+fn a_risky_command_is_found_however_it_is_written() {
+    let scene = Scene::new("builtin_patterns: {remediate: true}");
+    for (arguments, status) in [
+        (json!({"argv": ["rm", "-rf", "/"]}), 1),
+        (json!({"job": {"cwd": "a", "command": "rm", "args": ["-rf", "/"]}}), 1),
+        (json!({"command": "cat /etc//shadow"}), 1),
+        (json!({"words": ["the", "cat", "sat"], "args": ["-rf", "build"]}), 0),
+    ] {
+        scene.write("request.json", &call(1, "run", arguments.clone()));
+        assert_eq!(scene.run("mcpward check policy request.json").status, status, "{arguments}");
+    }
+}
+
+#[test]
 fn in_a_folder_the_strictest_file_wins() {
     let scene = Scene::new("");
     fs::create_dir(scene.path("rules")).unwrap();

@@ -8,6 +8,7 @@
 mod cli;
 mod docs;
 mod events;
+mod http;
 mod lifecycle;
 mod proxy;
 mod seed;

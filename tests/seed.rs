@@ -1,5 +1,5 @@
-//! Each rule of the `stdio`, `server`, pattern and threshold sections, in both modes, between a
-//! client and a server of the official SDK.
+//! Each connection, list, pattern and threshold rule, in both modes, between a client and a server
+//! of the official SDK.
 
 use serde_json::{Value, json};
 
@@ -9,18 +9,24 @@ use crate::support::*;
 struct Case {
     scene: Scene,
     enforce: bool,
+    /// `None` for stdio.
+    remote: Option<Listener>,
 }
 
 impl Case {
-    fn new(fragment: &str, enforce: bool) -> Self {
+    fn new(fragment: &str, enforce: bool, is_remote: bool) -> Self {
         let fragment = fragment.replace("MODE", &enforce.to_string());
         let scene = Scene::new(&format!("{{\"remediate\": {enforce}, {fragment}}}"));
         scene.write("unsafe.txt", "nc -lnvp 1234\n");
-        Self { scene, enforce }
+        Self { remote: is_remote.then(|| scene.listen("python http_server.py")), scene, enforce }
     }
 
     fn step(&self, step: Value) -> Value {
-        self.scene.drive("python driver.py auto", json!([step]), "python server.py").remove(0)
+        self.scene.drive("python driver.py auto", json!([step]), &self.server()).remove(0)
+    }
+
+    fn server(&self) -> String {
+        self.remote.as_ref().map_or("python server.py".into(), |remote| remote.url("/odd/path"))
     }
 
     /// Checks the one violation of `check`, and returns its description.
@@ -29,6 +35,12 @@ impl Case {
         found.retain(|event| {
             event["attributes"]["policy.check"] == check
                 && !event["attributes"]["policy.file"].is_null()
+        });
+        // A refused `server/discover` is followed by `initialize`, which is refused in turn.
+        found.dedup_by_key(|event| {
+            (check == HTTP_SERVERS && enforced)
+                .then_some(0)
+                .ok_or(event["attributes"]["event_id"].clone())
         });
         let [event] = &found[..] else { panic!("{:#?}", self.scene.events()) };
         let attributes = &event["attributes"];
@@ -77,31 +89,31 @@ impl Case {
     }
 }
 
-macro_rules! both_modes {
-    ($($name:ident($case:ident = $fragment:expr) $body:block)*) => {$(
+macro_rules! cases {
+    (@each [$($variant:ident: $enforce:literal $is_remote:literal),*] $fragment:expr) => {$(
+        #[test]
+        #[ignore = "needs root"]
+        fn $variant() {
+            test(Case::new($fragment, $enforce, $is_remote));
+        }
+    )*};
+    ($variants:tt $($name:ident($case:ident = $fragment:expr) $body:block)*) => {$(
         mod $name {
             use super::*;
 
             fn test($case: Case) $body
 
-            #[test]
-            #[ignore = "needs root"]
-            fn observed() {
-                test(Case::new($fragment, false));
-            }
-
-            #[test]
-            #[ignore = "needs root"]
-            fn enforced() {
-                test(Case::new($fragment, true));
-            }
+            cases!(@each $variants $fragment);
         }
     )*};
 }
 
+const HTTP_SERVERS: &str = "check_allowed_http_servers";
 const TOOLS: &str = r#""server": {"enable": true, "remediate": MODE, "tools": {"FileServer": {"deny_list": ["remove_file"]}}}"#;
 
-both_modes! {
+cases! {
+    [observed: false false, enforced: true false]
+
     deny_stdio(case = r#""stdio": {"deny_stdio": true, "exception_list": []}"#) {
         let step = json!(["call", "queue_command", {"command": "date"}]);
         assert_eq!(
@@ -124,6 +136,49 @@ both_modes! {
         assert_eq!(case.scene.ran().is_empty(), case.enforce);
         case.violation("deny_list", case.enforce);
     }
+}
+
+cases! {
+    [observed: false true, enforced: true true]
+
+    deny_http(case = r#""http_servers": {"deny_http": true, "deny_sse": false, "exception_list": []}"#) {
+        let (reply, url) = (case.step(json!(["call", "queue_command", {"command": "date"}])), case.server());
+        case.assert_outcome(&reply, HTTP_SERVERS);
+        assert_eq!(case.scene.ran().is_empty(), case.enforce);
+        assert_eq!(
+            case.violation(HTTP_SERVERS, case.enforce),
+            format!("Policy: {HTTP_SERVERS} | Type: HTTP (no ssl/tls) connections not allowed | Description: HTTP server URL \
+                     '{url}' is not permitted | Location: message.url | Detected Content: {url}")
+        );
+    }
+
+    http_exception(case = r#""name": "set below""#) {
+        let entry = format!(" {}/", case.server().replace("127.0.0.1", "0.0.0.0"));
+        case.scene.write("policy", &json!({"remediate": case.enforce, "http_servers": {"deny_http": true, "exception_list": [entry]}}).to_string());
+        assert!(names(&case.step(json!(["tools"]))["tools"]).contains(&"remove_file"));
+        let [connect] = &case.scene.events()[..] else { panic!("{:#?}", case.scene.events()) };
+        assert_eq!(connect["body"]["server"], json!({"auth": false, "type": "http", "url": case.server()}));
+    }
+
+    deny_sse(case = r#""http_servers": {"deny_sse": true}"#) {
+        assert!(case.step(json!(["tools"]))["tools"].is_array());
+        let legacy = case.server().replace("/odd/path", "/sse");
+        let replies = case.scene.drive("python driver.py legacy", json!([["call", "queue_command", {"command": "date"}]]), &legacy);
+        case.assert_outcome(&replies[0], HTTP_SERVERS);
+        assert_eq!(case.scene.ran().is_empty(), case.enforce);
+        assert!(case.violation(HTTP_SERVERS, case.enforce).contains(&format!("SSE server URL '{legacy}' is not permitted")));
+    }
+
+    force_authentication(case = r#""http_servers": {"force_authentication": true}"#) {
+        case.assert_outcome(&case.step(json!(["call", "queue_command", {"command": "date"}])), HTTP_SERVERS);
+        assert_eq!(case.scene.ran().is_empty(), case.enforce);
+        let description = case.violation(HTTP_SERVERS, case.enforce);
+        assert!(description.contains(&format!("Unauthenticated HTTP request to {} | Location: message.url", case.server())));
+    }
+}
+
+cases! {
+    [observed: false false, enforced: true false, observed_over_http: false true, enforced_over_http: true true]
 
     tool_list(case = TOOLS) {
         let list = case.step(json!(["tools"]));
@@ -198,14 +253,14 @@ both_modes! {
 
     kill_server(case = &format!(r#""on_violation": "kill_server", {TOOLS}"#)) {
         let steps = json!([["call", "remove_file", {"filename": "unsafe.txt"}], ["call", "queue_command", {"command": "date"}]]);
-        let replies = case.scene.drive("python driver.py auto", steps, "python server.py");
+        let replies = case.scene.drive("python driver.py auto", steps, &case.server());
         replies.iter().for_each(|reply| case.assert_outcome(reply, "check_client_request_allowed"));
         assert_eq!(case.scene.ran().len(), if case.enforce { 0 } else { 2 });
     }
 
     kill_client(case = &format!(r#""on_violation": "kill_client", {TOOLS}"#)) {
         let steps = json!([["call", "remove_file", {"filename": "unsafe.txt"}], ["call", "wait", {"seconds": 1}]]);
-        let client = case.scene.run(&exec(&driven("python driver.py auto", steps, "python server.py")));
+        let client = case.scene.run(&exec(&driven("python driver.py auto", steps, &case.server())));
         assert_eq!(client.status, if case.enforce { 137 } else { 0 }, "{client:?}");
         assert_eq!(case.scene.path("unsafe.txt").exists(), case.enforce);
     }

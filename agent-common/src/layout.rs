@@ -31,6 +31,8 @@ pub struct Offsets {
     pub sb_dev: u32,
     pub socket_sk: u32,
     pub socket_type: u32,
+    pub socket_file: u32,
+    pub sock_socket: u32,
     pub sock_family: u32,
     pub mm_arg_start: u32,
     pub mm_arg_end: u32,
@@ -69,6 +71,18 @@ pub struct Settings {
     pub enforcing: u32,
     /// Non-zero to hold every launch that has a channel, whatever its name.
     pub hold_every_channel: u32,
+    /// One of [`tls`].
+    pub tls: u32,
+    /// The worker's pid.
+    pub worker: u32,
+}
+
+/// Which TLS connections the first-send gate withholds.
+pub mod tls {
+    pub const NONE: u32 = 0;
+    /// Those to a host in the `HOSTS` map.
+    pub const NAMED: u32 = 1;
+    pub const ALL: u32 = 2;
 }
 
 /// Values of the `SUSPECTS` map: when a launch with that base name is held.
@@ -82,7 +96,8 @@ pub mod lapse {
     pub const CHANNEL_TABLE_FULL: u32 = 0;
     pub const LAUNCH_LOST: u32 = 1;
     pub const HOLD_LOST: u32 = 2;
-    pub const COUNT: u32 = 3;
+    pub const SEND_LOST: u32 = 3;
+    pub const COUNT: u32 = 4;
 }
 
 /// One `execve`. The path and then the NUL-separated arguments follow it in the ring.
@@ -160,4 +175,12 @@ mod loader {
     unsafe impl aya::Pod for super::Channel {}
     // SAFETY: as above.
     unsafe impl aya::Pod for super::Settings {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for crate::flow::Flow {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for crate::flow::Origin {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for crate::flow::Endpoint {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for crate::flow::Arrival {}
 }

@@ -6,7 +6,10 @@
 #![no_std]
 
 pub mod arch;
+pub mod flow;
+pub mod hello;
 mod layout;
+pub mod request_scan;
 pub mod scan;
 
 pub use layout::*;

@@ -18,6 +18,9 @@ const MAX_HOLDS: u32 = 32;
 /// How far after `"method"` its value is looked for.
 const METHOD_REACH: u32 = 24;
 
+/// So many NULs in a row make it an archive or the like, whatever text it holds.
+const BINARY_RUN: u8 = 32;
+
 /// The state of a scan over one read.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,12 +35,18 @@ pub struct Scan {
     closed: bool,
     /// Something that MCP says, and little else does, went by.
     signature: bool,
+    initializes: bool,
+    /// The length of the current run of NULs, which sticks at `BINARY_RUN`.
+    zeros: u8,
 }
 
 impl Scan {
     #[inline(always)]
     pub fn step(&mut self, byte: u8) {
         self.recent = self.recent << 8 | u64::from(byte);
+        if self.zeros < BINARY_RUN {
+            self.zeros = (self.zeros + 1) * u8::from(byte == 0);
+        }
         if self.first == 0 {
             // The bytes of a byte-order mark count as blanks.
             if !matches!(byte, b' ' | b'\t' | b'\r' | b'\n' | 0xef | 0xbb | 0xbf) {
@@ -50,6 +59,7 @@ impl Scan {
             self.reach = METHOD_REACH;
         } else if self.reach > 0 {
             self.reach -= 1;
+            self.initializes |= self.ends_with(b"tialize\"");
             self.signature |= byte == b'\\' || (byte == b'/' && self.ends_mcp_namespace());
         }
         // `protocolVersion`, and escaped lower-case letters, which only serve to hide a key.
@@ -71,14 +81,41 @@ impl Scan {
 
     #[inline(always)]
     fn ends_with<const N: usize>(&self, text: &[u8; N]) -> bool {
-        let mut word = 0;
-        let mut index = 0;
-        while index < N {
-            word = word << 8 | u64::from(text[index]);
-            index += 1;
-        }
-        self.recent & (u64::MAX >> (64 - 8 * N)) == word
+        ends_with(self.recent, text)
     }
+
+    #[inline(always)]
+    pub(crate) fn first(&self) -> u8 {
+        self.first
+    }
+
+    #[inline(always)]
+    pub(crate) fn opens_like_json(&self) -> bool {
+        matches!(self.first, b'{' | b'[')
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_mcp(&self) -> bool {
+        self.signature
+    }
+
+    /// Whether the name of a method has just gone by, and does not await a `protocolVersion`.
+    #[inline(always)]
+    pub(crate) fn has_method(&self) -> bool {
+        self.reach == 1 && !self.initializes
+    }
+}
+
+/// `recent` is the last eight bytes, the newest lowest.
+#[inline(always)]
+pub(crate) fn ends_with<const N: usize>(recent: u64, text: &[u8; N]) -> bool {
+    let mut word = 0;
+    let mut index = 0;
+    while index < N {
+        word = word << 8 | u64::from(text[index]);
+        index += 1;
+    }
+    recent & (u64::MAX >> (64 - 8 * N)) == word
 }
 
 impl Channel {
@@ -97,8 +134,11 @@ impl Channel {
     /// Records a scanned read of `length` bytes, and says whether to hold its reader.
     #[inline(always)]
     pub fn after_read(&mut self, scan: &Scan, length: u64) -> bool {
+        if scan.zeros == BINARY_RUN {
+            (self.begun, self.holds) = (1, MAX_HOLDS);
+        }
         // A line that opens like JSON but is not all there may yet turn out to be anything.
-        let open = !scan.closed && matches!(scan.first, b'{' | b'[');
+        let open = !scan.closed && scan.opens_like_json();
         // So may whatever follows a window full of blanks.
         let blind = scan.first == 0 && length > WINDOW as u64;
         let tiny = length < TINY_READ && self.inside_line == 0 && self.holds < MAX_TINY_HOLDS;
@@ -168,6 +208,14 @@ mod tests {
         }
         assert!(holds(&mut channel, CALL));
         assert!(holds(&mut channel, "{"));
+    }
+
+    #[test]
+    fn an_archive_is_never_held() {
+        let mut channel = Channel::default();
+        assert!(!holds(&mut channel, &["log\0", &"\0".repeat(90), "\n", CALL].concat()));
+        assert!(!holds(&mut channel, CALL));
+        assert!(holds(&mut Channel::default(), &["\0\0\n", CALL].concat()));
     }
 
     #[test]

@@ -1,16 +1,23 @@
-//! mcpward's kernel programs. Each hook tests the scope and then calls one function.
+//! mcpward's kernel programs. Each tracepoint tests the scope and then calls one function. The
+//! network hooks are attached to the scope's cgroup, so the kernel makes that test for them.
 
 #![no_std]
 #![no_main]
 
+mod connect_gate;
 mod hold;
 mod kernel;
 mod launch_gate;
 mod maps;
+mod packet;
+mod send_gate;
 mod stdio_gate;
 mod wait_gate;
 
-use aya_ebpf::{macros::btf_tracepoint, programs::BtfTracePointContext};
+use aya_ebpf::{
+    macros::{btf_tracepoint, cgroup_skb, cgroup_sock_addr},
+    programs::{BtfTracePointContext, SkBuffContext, SockAddrContext},
+};
 use mcpward_common::arch::{Registers, Watched};
 
 #[btf_tracepoint(function = "sched_process_exec")]
@@ -41,6 +48,36 @@ fn syscall_exit(context: &BtfTracePointContext) -> Option<()> {
         call if result > 0 => stdio_gate::read(registers, call, result as u64),
         _ => None,
     }
+}
+
+/// Returns whether the packet may leave.
+#[cgroup_skb(egress)]
+pub fn on_egress(context: SkBuffContext) -> i32 {
+    send_gate::egress(context.skb.skb).is_none().into()
+}
+
+#[cgroup_sock_addr(connect4)]
+pub fn on_connect4(context: SockAddrContext) -> i32 {
+    connect_gate::connect::<false>(context.sock_addr);
+    1
+}
+
+#[cgroup_sock_addr(connect6)]
+pub fn on_connect6(context: SockAddrContext) -> i32 {
+    connect_gate::connect::<true>(context.sock_addr);
+    1
+}
+
+#[cgroup_sock_addr(getpeername4)]
+pub fn on_getpeername4(context: SockAddrContext) -> i32 {
+    connect_gate::peer_name::<false>(context.sock_addr);
+    1
+}
+
+#[cgroup_sock_addr(getpeername6)]
+pub fn on_getpeername6(context: SockAddrContext) -> i32 {
+    connect_gate::peer_name::<true>(context.sock_addr);
+    1
 }
 
 #[panic_handler]

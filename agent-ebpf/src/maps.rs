@@ -2,11 +2,17 @@
 
 use aya_ebpf::{
     Global,
-    bindings::BPF_F_NO_PREALLOC,
-    macros::map,
+    bindings::{BPF_F_NO_PREALLOC, bpf_sock},
+    btf_maps::SkStorage,
+    helpers::generated,
+    macros::{btf_map, map},
     maps::{Array, CgroupArray, HashMap, LruHashMap, PerCpuArray, RingBuf},
 };
-use mcpward_common::{Channel, Inode, Settings, lapse};
+use mcpward_common::{
+    Channel, Inode, Settings,
+    flow::{Arrival, Endpoint, Flow, Origin},
+    lapse,
+};
 
 /// Non-zero when there is no cgroup to stay within. Zero unless the loader says otherwise.
 #[unsafe(no_mangle)]
@@ -42,6 +48,40 @@ pub static LAUNCHES: RingBuf = RingBuf::with_byte_size(LAUNCH_RING_BYTES, 0);
 /// Apart from `LAUNCHES`, so that a flood of launches cannot crowd out a hold.
 #[map]
 pub static HOLDS: RingBuf = RingBuf::with_byte_size(1024 * 1024, 0);
+
+#[btf_map]
+pub static FLOWS: SkStorage<Flow> = SkStorage::new();
+
+/// Hashes of the names, and keys of the addresses, whose TLS is withheld.
+#[map]
+pub static HOSTS: HashMap<u64, u32> = HashMap::with_max_entries(64 * 1024, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static ENDPOINTS: HashMap<Endpoint, u32> =
+    HashMap::with_max_entries(16 * 1024, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static ARRIVALS: LruHashMap<Arrival, Origin> = LruHashMap::with_max_entries(16 * 1024, 0);
+
+#[map]
+pub static WITHHELD: RingBuf = RingBuf::with_byte_size(512 * 1024, 0);
+
+/// A socket's own entry. aya offers this only to programs that have an address as their context.
+#[inline(always)]
+pub fn storage<T>(
+    map: &'static SkStorage<T>,
+    socket: *mut bpf_sock,
+    flags: u32,
+) -> Option<&'static mut T> {
+    let map = core::ptr::from_ref(map).cast_mut().cast();
+    // SAFETY: the verifier checks the arguments. The entry starts as zeroes, which suit every `T`
+    // here, and lives as long as the socket, whose lock the kernel holds.
+    unsafe {
+        generated::bpf_sk_storage_get(map, socket.cast(), core::ptr::null_mut(), flags.into())
+            .cast::<T>()
+            .as_mut()
+    }
+}
 
 #[map]
 static LAPSES: PerCpuArray<u64> = PerCpuArray::with_max_entries(lapse::COUNT, 0);

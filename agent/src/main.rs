@@ -1,7 +1,9 @@
 //! The `mcpward` binary. docs/architecture.md says how its parts fit together.
 
+mod ca;
 mod cli;
 mod events;
+mod gateway;
 mod policy_files;
 mod process;
 mod protocol;

@@ -6,6 +6,7 @@ use std::{
     io::{self, IoSlice, IoSliceMut, Read, Write},
     marker::PhantomData,
     mem::MaybeUninit,
+    net::SocketAddr,
     os::{
         fd::{BorrowedFd, OwnedFd},
         unix::net::UnixStream,
@@ -50,6 +51,19 @@ pub enum ToWorker {
         identity: Identity,
         kin: Kin,
     },
+    /// With the relay's end of a TCP connection, then the caller's stderr if it has one. The bytes
+    /// are those that the first-send gate withheld.
+    Connection {
+        id: SessionId,
+        caller: Identity,
+        network: u64,
+        destination: SocketAddr,
+    },
+    /// The answer to [`ToSupervisor::Request`].
+    Granted {
+        id: u64,
+        error: Option<String>,
+    },
     /// The answer to [`ToSupervisor::Identify`].
     Identity {
         session: SessionId,
@@ -74,8 +88,8 @@ pub enum Question {
     Sniff,
     /// May this launch run? With its stderr.
     Launch { identity: Identity, has_channel: bool },
-    /// May this reader of MCP, which cannot be spliced, go on? With its stderr.
-    Unreachable { identity: Identity, why: String },
+    /// May this reader of MCP, or this connection to `address`, go on unjudged? With its stderr.
+    Unreachable { identity: Identity, address: Option<SocketAddr>, why: String },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,6 +139,24 @@ pub enum ToSupervisor {
     Closed {
         session: SessionId,
     },
+    Request {
+        id: u64,
+        connection: SessionId,
+        favour: Favour,
+    },
+    /// The connection's destination serves MCP.
+    Learn {
+        connection: SessionId,
+    },
+}
+
+/// What only the supervisor can make for a connection.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Favour {
+    /// A socket that is connected to its destination.
+    Dial,
+    /// A key and a certificate, in PEM.
+    Certificate { host: String },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -136,6 +168,9 @@ pub struct Gates {
     pub suspected: Vec<String>,
     /// Hold every launch that has a channel, and take its digests.
     pub digests: bool,
+    /// Names, `*.` domains and addresses whose TLS is withheld.
+    pub hosts: Vec<String>,
+    pub every_host: bool,
 }
 
 pub struct Packet<M> {

@@ -13,6 +13,8 @@ use std::{
 
 use anyhow::{Context, Result};
 
+use crate::ca::AuthorityFile;
+
 pub struct State {
     folder: Option<PathBuf>,
     events: Option<PathBuf>,
@@ -54,6 +56,13 @@ impl State {
         self.open("known-servers.jsonl")
     }
 
+    pub fn authority(&self) -> Result<AuthorityFile> {
+        let path = self.path("ca-key.pem")?;
+        make_folder(&path)
+            .with_context(|| format!("cannot make the folder of {}", path.display()))?;
+        Ok(AuthorityFile(path))
+    }
+
     fn path(&self, name: &str) -> Result<PathBuf> {
         Ok(self
             .folder
@@ -64,15 +73,17 @@ impl State {
 
     fn open(&self, name: &str) -> Result<File> {
         let path = self.path(name)?;
-        let made =
-            DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&path));
-        let opened = made.and_then(|()| {
+        let opened = make_folder(&path).and_then(|()| {
             appending().read(true).create(true).custom_flags(libc::O_NOFOLLOW).open(&path)
         });
         opened.with_context(|| {
             format!("cannot open {}; choose another folder with --state-dir", path.display())
         })
     }
+}
+
+fn make_folder(file: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(file))
 }
 
 fn appending() -> OpenOptions {

@@ -31,7 +31,10 @@ fn filters_and_other_protocols_get_every_byte() {
         cat transcript | grep tools/call | cat
         echo mcp-server | grep mcp | cat
         cat transcript | jq -c . | sort | cat
-        cat transcript | sed s/a/b/ | cat
+        cat transcript | sed s/content/other/ | cat
+        cat transcript | xargs -d '\n' -n1 echo | tee copy | dd status=none | sha256sum
+        tar cf - transcript /usr/bin/ls 2>/dev/null | python3 -c 'import sys; sys.stdout.buffer.write(sys.stdin.buffer.read())' | sha256sum
+        (cat transcript; printf '{ "half\n{"a":NaN}\n') | python3 copy.py | cat
         cat transcript | awk '{print length}' | cat
         cat transcript | python3 copy.py | cat
         cat transcript | while read -r line; do echo "got $line"; done | cat

@@ -102,6 +102,15 @@ fn user_and_digest_narrow_an_exception() {
         hex::encode(Sha256::digest(&script))
     ));
     assert!(is_admitted(&scene, BARE));
+    assert!(is_admitted(&scene, "/usr/bin/python3 -W ignore bare_server.py"));
+    assert!(!is_admitted(&scene, "/usr/bin/python3 -X pycache_prefix=. bare_server.py"));
+    let denying = Scene::new(&format!(
+        "stdio: {{deny_list: [{{sha256: '{}'}}]}}",
+        hex::encode(Sha256::digest(&script))
+    ));
+    denying
+        .run(&exec("/usr/bin/python3 -X pycache_prefix=. bare_server.py"))
+        .assert_failed(137, "rule deny_list");
     scene.write("bare_server.py", &(script + "# edited\n"));
     assert!(!is_admitted(&scene, BARE));
 }

@@ -50,15 +50,15 @@ pairings! {
     shell_that_stays: "node driver.js old", "sh -c 'cd . && node server.js; true'";
     shells_within_shells: "python driver.py legacy", "env A=1 bash -c 'sh -c \"./native; true\"; true'";
     filters_on_both_sides: "node driver.js old", "sh -c 'cat | ./native | cat'";
+    a_logged_pipeline: "node driver.js old", "sh -c 'tee copy.log | node server.js'";
     own_namespaces: "node driver.js old", "unshare --pid --fork --mount-proc --net --ipc --uts --user --map-root-user ./native";
 }
 
 #[test]
 #[ignore = "needs root"]
 fn a_wrapper_and_its_server_are_one_session() {
-    let scene = assert_enforced("node driver.js old", "sh -c 'tee copy.log | node server.js'");
+    let scene = assert_enforced("node driver.js old", "python wrapper.py node server.js");
     assert_eq!(scene.events_named("mcp_client_connect").len(), 1);
-    assert!(!scene.read("copy.log").contains("remove_file"));
 }
 
 #[test]

@@ -58,6 +58,16 @@ fn an_undumpable_server_of_another_user() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_tokio_program_such_as_the_proxy() {
+    let scene = Scene::new(DENY_REMOVE);
+    assert_spliced(
+        &scene,
+        scene.start(&exec(&format!("mcpward proxy policy --observe --events /dev/null -- {BARE}"))),
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_server_written_in_bash() {
     let scene = Scene::new(DENY_REMOVE);
     scene.write("server.sh", r#"while read -r line; do echo "$line" >> ran.log; echo '{"jsonrpc":"2.0","id":2,"result":{}}'; done"#);

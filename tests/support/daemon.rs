@@ -47,7 +47,10 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn start(scene: &Scene, flags: &str) -> Self {
-        let cgroup = Cgroup::new();
+        Self::on(Cgroup::new(), scene, flags)
+    }
+
+    pub fn on(cgroup: Cgroup, scene: &Scene, flags: &str) -> Self {
         let agent =
             scene.start(&format!("mcpward run --cgroup {} {STATE} {flags}", cgroup.0.display()));
         eventually("the agent's first words", || !agent.stderr().is_empty());

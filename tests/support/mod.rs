@@ -1,5 +1,6 @@
 mod daemon;
 mod talk;
+mod web;
 
 use std::{
     env, fs,
@@ -13,10 +14,11 @@ use std::{
 pub use daemon::{Cgroup, Daemon};
 use serde_json::{Value, json};
 pub use talk::{Finished, Talk};
+pub use web::{Listener, curl};
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_mcpward");
 /// Only a broken test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const PATIENCE: Duration = Duration::from_secs(30);
 
 pub const DENY_REMOVE: &str =
     r#"{"server": {"tools": {"FileServer": {"deny_list": ["remove_file"]}}}}"#;
@@ -183,6 +185,11 @@ impl Scene {
             .env_clear()
             .env("PATH", path)
             .env("HOME", self.path(""));
+        command.envs(
+            Some(self.path("root.pem"))
+                .filter(|root| root.exists())
+                .map(|root| ("SSL_CERT_FILE", root)),
+        );
         command.envs(env::var_os("MCPWARD_LOG").map(|level| ("MCPWARD_LOG", level)));
         command
     }
@@ -209,7 +216,7 @@ pub fn driven(client: &str, steps: Value, server: &str) -> String {
     format!("{client} {} {server}", quote(&steps.to_string()))
 }
 
-const STATE: &str = "--state-dir state --events events.jsonl";
+pub const STATE: &str = "--state-dir state --events events.jsonl";
 
 pub fn exec(line: &str) -> String {
     format!("mcpward exec --policy policy {STATE} {line}")

@@ -6,9 +6,13 @@ use xshell::{Shell, cmd};
 use crate::{ebpf, sdks, system};
 
 /// What the end-to-end tests run besides the SDKs.
-const PROGRAMS: [system::Need; 5] = [
+const PROGRAMS: [system::Need; 9] = [
     system::COMPILER,
+    ("curl", "curl"),
+    ("ip", "iproute2"),
+    ("javac", "default-jdk-headless"),
     ("jq", "jq"),
+    ("openssl", "openssl"),
     ("strace", "strace"),
     ("unshare", "util-linux"),
     ("/usr/bin/python3", "python3"),

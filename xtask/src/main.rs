@@ -41,11 +41,10 @@ fn main() -> Result<()> {
         Task::Ebpf => ebpf::update(&shell),
         Task::Bench => {
             system::require(&shell, &[system::COMPILER, ("socat", "socat")])?;
-            Ok(system::with_root_runner(cmd!(
-                shell,
-                "cargo bench --locked -p mcpward --bench relay"
-            ))
-            .run()?)
+            let nginx = system::unpack(&shell, "nginx")?.join("usr/sbin/nginx");
+            // sudo may reset `PATH`, so nginx is named in full.
+            let bench = cmd!(shell, "cargo bench --locked -p mcpward --bench relay -- {nginx}");
+            Ok(system::with_root_runner(bench).run()?)
         }
     }
 }

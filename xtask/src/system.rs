@@ -58,6 +58,18 @@ pub fn install(shell: &Shell, packages: &[&str]) -> Result<()> {
     Ok(())
 }
 
+/// Unpacks a daemon's package. Installing it would start the daemon as a service.
+pub fn unpack(shell: &Shell, package: &str) -> Result<PathBuf> {
+    tool(shell, package, package, |folder| {
+        let sudo = sudo();
+        cmd!(shell, "env {sudo...} apt-get update -qq").run()?;
+        let _folder = shell.push_dir(shell.create_dir(folder)?);
+        cmd!(shell, "apt-get download -qq {package}").run()?;
+        let archives = shell.read_dir(".")?;
+        Ok(cmd!(shell, "dpkg-deb -x {archives...} .").run()?)
+    })
+}
+
 /// Fills `target/tools/NAME`, unless the last run that finished had the same `recipe`.
 pub fn tool(
     shell: &Shell,

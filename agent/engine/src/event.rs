@@ -11,7 +11,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{checks::Violation, detect::mask, identity::Server, mcp::Kind};
+use crate::{checks::Violation, detect::mask, identity::Server, mcp::Kind, web::Transport};
 
 /// Hands out ids that rise, follow the clock in microseconds, and so differ between runs.
 #[derive(Debug, Default)]
@@ -207,11 +207,12 @@ impl Record {
 
     fn add_server(&mut self, server: &Server) {
         let (identity, masked) = (&server.identity, server.masked());
-        let reader = identity.chain.last();
+        let reader = identity.chain.last().or(identity.caller.as_ref());
         let package = server.packages.first();
         self.set("entity_id", &*server.entity);
         self.set("mcp.server.name", masked.name.as_deref());
-        self.set("network.transport", "pipe");
+        self.set("network.transport", if server.remote().is_some() { "tcp" } else { "pipe" });
+        self.set("url.full", masked.url.as_deref());
         self.set("process.pid", identity.pid);
         self.set("process.command_line", reader.map(|_| &*masked.line));
         self.set("user.id", reader.map(|launch| launch.uid.to_string()));
@@ -226,13 +227,21 @@ impl Record {
 
     fn add_connection(&mut self, server: &Server) {
         let (identity, masked) = (&server.identity, server.masked());
+        let described = match server.remote() {
+            Some(remote) => {
+                let kind = if remote.transport == Transport::LegacySse { "sse" } else { "http" };
+                self.set("coverage", (remote.transport == Transport::Opaque).then_some("opaque"));
+                json!({"auth": remote.authenticated, "type": kind, "url": masked.url})
+            }
+            None => json!({"args": masked.args, "command": masked.command, "type": "stdio"}),
+        };
         self.body = json!({
             "context": {"process": {"pid": identity.client_pid.or(identity.pid).unwrap_or_default()}},
             "entity_id": server.entity,
-            "server": {"args": masked.args, "command": masked.command, "type": "stdio"},
+            "server": described,
         });
         let chain: Vec<_> =
             identity.chain.iter().map(|launch| mask::text(&launch.command)).collect();
-        self.set("launch_chain", chain);
+        self.set("launch_chain", (!chain.is_empty()).then_some(chain));
     }
 }

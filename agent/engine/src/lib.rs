@@ -10,6 +10,7 @@ pub mod identity;
 mod json;
 pub mod mcp;
 pub mod policy;
+pub mod web;
 
-pub use checks::{LaunchWatch, Recognition};
+pub use checks::{Recognition, Watch};
 pub use json::compact;

@@ -73,6 +73,31 @@ pub enum Command {
         #[arg(last = true, group = "server")]
         command: Vec<OsString>,
     },
+    /// Stand in front of one HTTP server and judge its messages (needs no privilege)
+    ///
+    /// Paths go to the upstream unchanged, except that / and /mcp lead to the path in --upstream.
+    #[command(
+        after_help = "Example:\n  mcpward gateway policies/fileserver.json --listen 127.0.0.1:8080 --upstream http://127.0.0.1:8001/mcp"
+    )]
+    Gateway {
+        /// A policy file (JSON or YAML), or a folder of them
+        policy: PathBuf,
+        #[command(flatten)]
+        gateway: GatewayFlags,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Manage the certificate authority that lets the agent read HTTPS
+    Ca {
+        #[command(subcommand)]
+        command: CaCommand,
+        /// The agent's state folder [default: /var/lib/mcpward for root]
+        #[arg(long, value_name = "DIR", global = true)]
+        state_dir: Option<PathBuf>,
+        /// Change the system image in this folder, and leave the rebuild of its store to you
+        #[arg(long, value_name = "DIR", global = true, default_value = "/")]
+        root: PathBuf,
+    },
     /// Judge one JSON-RPC request against a policy
     ///
     /// Prints the request as it would be forwarded and exits 0, or prints the error that the client
@@ -112,6 +137,41 @@ pub enum PolicyCommand {
     },
     /// Print the JSON Schema of a policy file, for editors
     Schema,
+}
+
+#[derive(Subcommand)]
+pub enum CaCommand {
+    /// Print the certificate, making the authority if there is none
+    Show {
+        /// Print its digest and whether it is installed too, as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Have the system, Node, Python and Java trust it (needs root)
+    Install,
+    /// Undo `install`
+    Uninstall,
+    /// Replace it, in the system's trust store too if it is installed
+    Rotate,
+}
+
+#[derive(Args)]
+pub struct GatewayFlags {
+    /// The address and port to listen on, such as 127.0.0.1:8080
+    #[arg(long, value_name = "ADDR")]
+    pub listen: String,
+    /// The MCP server's URL
+    #[arg(long, value_name = "URL")]
+    pub upstream: String,
+    /// Serve HTTPS with this certificate chain, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The key for --tls-cert, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Send an upstream on an address its own Host header, as a named upstream always gets
+    #[arg(long)]
+    pub rewrite_host: bool,
 }
 
 #[derive(Args)]

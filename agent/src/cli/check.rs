@@ -96,5 +96,8 @@ fn read(path: &Path) -> io::Result<String> {
     {
         return Err(io::Error::other(format!("it is not one JSON value: {error}")));
     }
+    if !line.to_ascii_lowercase().contains("\"method\"") && !line.contains("\\u") {
+        return Err(io::Error::other("it has no `method`, so it is not a JSON-RPC request"));
+    }
     Ok(line + "\n")
 }

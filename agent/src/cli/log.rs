@@ -10,8 +10,9 @@ use tracing_subscriber::{
 };
 
 pub fn init() {
-    let filter = EnvFilter::try_from_env("MCPWARD_LOG")
-        .unwrap_or_else(|_| EnvFilter::new("mcpward=info,probes=warn"));
+    // A bare level is for our own lines. Those of a library are asked for by its name.
+    let level = std::env::var("MCPWARD_LOG").unwrap_or_else(|_| "info".into());
+    let filter = EnvFilter::new(format!("probes=warn,mcpward={level}"));
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .log_internal_errors(false)

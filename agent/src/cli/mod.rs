@@ -1,6 +1,7 @@
 //! Runs a command, and turns its outcome into an exit status.
 
 mod args;
+mod ca;
 mod check;
 mod log;
 
@@ -16,10 +17,10 @@ use clap::Parser;
 use mcpward_engine::policy::Policy;
 
 use self::args::{Agent, Cli, Command, PolicyCommand};
-pub use self::log::say;
+pub use self::{args::GatewayFlags, log::say};
 use crate::{
     policy_files::{self, Invalid},
-    process::child::NotStarted,
+    process::child::{NotStarted, pass_on},
     proxy, supervisor, worker,
 };
 
@@ -41,7 +42,8 @@ fn run(command: Command) -> Result<u8> {
         Command::Run { agent, cgroup } => supervisor::run::run(&options(agent), cgroup.as_deref())?,
         Command::Exec { agent, user, command } => {
             let (program, args) = split(&command)?;
-            return supervisor::exec::exec(&options(agent), user.as_deref(), program, args);
+            return supervisor::exec::exec(&options(agent), user.as_deref(), program, args)
+                .map(pass_on);
         }
         Command::Proxy { policy, caller, common, server_command, mut command } => {
             if common.events.as_deref() == Some(Path::new("-")) {
@@ -66,7 +68,14 @@ fn run(command: Command) -> Result<u8> {
                 },
                 program,
                 args,
-            );
+            )
+            .map(pass_on);
+        }
+        Command::Gateway { policy, gateway, common } => {
+            crate::gateway::run(&policy, &gateway, common.observe, &common.state())?
+        }
+        Command::Ca { command, state_dir, root } => {
+            ca::run(command, &crate::state::State::new(state_dir, None), &root)?
         }
         Command::Check { policy, request, server, caller, common } => {
             return check::check(&policy, &request, server.as_deref(), caller.labels(), &common);

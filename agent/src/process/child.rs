@@ -30,8 +30,14 @@ impl NotStarted {
     }
 }
 
-/// A status as a shell reports it.
-pub fn exit_code(status: ExitStatus) -> u8 {
+/// The command's status as a shell reports it. Call this last: a shell ends its loop at Ctrl-C only
+/// if the job dies of the signal, so that one is raised again.
+pub fn pass_on(status: ExitStatus) -> u8 {
+    if status.signal() == Some(libc::SIGINT) {
+        let _ = SigSet::from(Signal::SIGINT)
+            .thread_unblock()
+            .and_then(|()| nix::sys::signal::raise(Signal::SIGINT));
+    }
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
 

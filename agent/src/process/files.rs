@@ -112,7 +112,16 @@ impl View {
 
     fn examine(mut self, launch: &mut Launch, digests: bool) {
         let executable = self.executable.take().or_else(|| self.find(&launch.command));
-        let script = launchers::script(launch).and_then(|script| self.find(script));
+        let named = launchers::script(launch);
+        let is_doubtful = named.as_ref().is_some_and(|script| !script.runs_alone);
+        // Node adds the extension itself.
+        let script = named.and_then(|script| {
+            self.find(script.path).or_else(|| self.find(&format!("{}.js", script.path)))
+        });
+        let doubtful = script
+            .as_ref()
+            .filter(|_| is_doubtful)
+            .and_then(|script| version(&script.try_clone().ok()?.into()));
         let files: Vec<_> = [executable, script]
             .into_iter()
             .flatten()
@@ -130,8 +139,13 @@ impl View {
         ]);
         launch.fingerprint = (!launch.cut).then(|| hex::encode(Sha256::digest(facts.to_string())));
         if digests {
-            launch.digests =
-                files.iter().filter_map(|(version, file)| digest(*version, file).ok()).collect();
+            launch.digests.clear();
+            for (version, file) in &files {
+                match digest(*version, file).ok() {
+                    digest if Some(*version) == doubtful => launch.doubtful_digest = digest,
+                    digest => launch.digests.extend(digest),
+                }
+            }
         }
     }
 }

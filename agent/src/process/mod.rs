@@ -102,6 +102,9 @@ impl Process {
                 .collect();
             Some(Sleep::of(number, &args))
         };
+        if self.stat().is_ok_and(|stat| stat.state == 'Z') {
+            return true;
+        }
         let sleeps: Option<Vec<_>> = self.threads().into_iter().map(sleep).collect();
         sleeps
             .is_some_and(|sleeps| sleeps.contains(&Sleep::Input) && !sleeps.contains(&Sleep::Timer))

@@ -7,9 +7,12 @@ use std::{
     env,
     ffi::{OsStr, OsString},
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::process::{CommandExt, ExitStatusExt},
+    },
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Command, ExitStatus, Stdio},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -31,7 +34,7 @@ use crate::{
     policy_files::{self, Watcher},
     process::{
         Process,
-        child::{NotStarted, Signals, exit_code, user_name},
+        child::{NotStarted, Signals, user_name},
         files,
     },
     state::State,
@@ -49,7 +52,7 @@ pub struct Options {
     pub labels: Vec<(&'static str, String)>,
 }
 
-pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<u8> {
+pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<ExitStatus> {
     let (watcher, sources) = Watcher::open(&options.policy)?;
     let policy = policy_files::compile(&sources, options.observe)?;
     let signals = Signals::catch()?;
@@ -60,7 +63,7 @@ pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<u8>
         find(program).ok_or_else(|| NotStarted::new(program, io::ErrorKind::NotFound.into()))?;
     let launcher = Process::open(std::process::id())?.parent();
     let mut identity = identity(&path, program, args, launcher.as_ref());
-    if hub.policy().launch_watch().digests {
+    if hub.policy().watch().digests {
         take_digests(&mut identity);
     }
     let mut session = hub.session(identity.clone());
@@ -71,15 +74,12 @@ pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<u8>
     if let Some(end) = session.vouch(&hub.policy(), SystemTime::now()).end {
         hub.events.extend(session.take_events());
         eprintln!("{}", end.reason);
-        return Ok(1);
+        return Ok(ExitStatus::from_raw(1 << 8));
     }
 
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let mut command = Command::new(&path);
-    std::os::unix::process::CommandExt::arg0(&mut command, program)
-        .args(args)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped());
+    command.arg0(program).args(args).stdin(Stdio::piped()).stdout(Stdio::piped());
     ChildSetup { dies_with_parent: true, ..ChildSetup::default() }.attach_to(&mut command);
     let mut server = command.spawn().map_err(|cause| NotStarted::new(program, cause))?;
     identity.pid = Some(server.id());
@@ -131,7 +131,7 @@ pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<u8>
         let _ = own.copier.map(std::thread::JoinHandle::join);
     }
     runtime.shutdown_background();
-    Ok(exit_code(status))
+    Ok(status)
 }
 
 /// The path that `execvp` would run, since that is what policy entries are compared with.

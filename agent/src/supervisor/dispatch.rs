@@ -3,17 +3,18 @@
 
 use std::{
     io,
+    os::fd::AsFd,
     sync::{Arc, LazyLock, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
-use mcpward_common::Hold;
+use mcpward_common::{Hold, flow::Withheld};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::{
-    Agent, held::Held, launch_gate, launches::Record, probes::Rings, stdio_gate, upkeep::Upkeep,
-    wait_gate,
+    Agent, held::Held, launch_gate, launches::Record, net, probes::Rings, stdio_gate,
+    upkeep::Upkeep, wait_gate,
 };
 use crate::protocol::{GapCause, Receiver, ToSupervisor};
 
@@ -38,11 +39,11 @@ pub fn is_busy() -> bool {
     Arc::strong_count(&HOLDS_IN_PROGRESS) > 1
 }
 
-/// Handles a held process. `is_read` says that it has read something that was not judged.
+/// Handles what a gate holds. For a process, `held` is its pid, and whether it has read something
+/// that was not judged.
 fn settle(
     agent: &Arc<Agent>,
-    pid: u32,
-    is_read: bool,
+    held: Option<(u32, bool)>,
     job: impl FnOnce(&Arc<Agent>) + Send + 'static,
 ) {
     let ticket = HOLDS_IN_PROGRESS.clone();
@@ -51,12 +52,14 @@ fn settle(
         drop(ticket);
     });
     if let Err(error) = spawned {
-        if let Some(held) = Held::new(agent, pid).filter(|_| is_read && agent.gates().enforcing) {
+        if let Some(held) = held.and_then(|(pid, is_read)| {
+            Held::new(agent, pid).filter(|_| is_read && agent.gates().enforcing)
+        }) {
             held.process.signal(rustix::process::Signal::KILL);
         }
         agent.worker.gap(
             GapCause::Supervisor,
-            format!("process {pid} could not be judged: {error}"),
+            format!("a process or a request could not be judged: {error}"),
             1,
         );
     }
@@ -66,12 +69,21 @@ pub fn serve_kernel(agent: &Arc<Agent>, mut rings: Rings, sweep: &mpsc::SyncSend
     let tick = Timespec::try_from(TICK).ok();
     let mut launches = 0;
     loop {
-        let (holds, log) =
-            (PollFd::new(&rings.holds, PollFlags::IN), PollFd::new(&rings.log, PollFlags::IN));
+        let watched = [
+            rings.launches.as_fd(),
+            rings.holds.as_fd(),
+            rings.withheld.as_fd(),
+            rings.log.as_fd(),
+        ];
         let _ = rustix::event::poll(
-            &mut [PollFd::new(&rings.launches, PollFlags::IN), holds, log],
+            &mut watched.map(|ring| PollFd::from_borrowed_fd(ring, PollFlags::IN)),
             tick.as_ref(),
         );
+        while let Some(bytes) = rings.withheld.next() {
+            if let Ok(withheld) = bytemuck::try_pod_read_unaligned::<Withheld>(&bytes) {
+                settle(agent, None, move |agent| net::send_gate::settle(agent, withheld));
+            }
+        }
         rings.log.flush();
         // Holds are taken first and acted on last, so every launch before them is known by then.
         let mut holds: Vec<Hold> = Vec::new();
@@ -85,13 +97,15 @@ pub fn serve_kernel(agent: &Arc<Agent>, mut rings: Rings, sweep: &mpsc::SyncSend
                 launches += 1;
             }
             if record.is_held {
-                settle(agent, record.pid, false, move |agent| launch_gate::settle(agent, record));
+                settle(agent, Some((record.pid, false)), move |agent| {
+                    launch_gate::settle(agent, record)
+                });
             }
         }
         for hold in holds {
             let is_read = hold.channel.number != 0;
             let gate = if is_read { stdio_gate::settle } else { wait_gate::settle };
-            settle(agent, hold.pid, is_read, move |agent| gate(agent, &hold));
+            settle(agent, Some((hold.pid, is_read)), move |agent| gate(agent, &hold));
         }
         if launches >= SWEEP_AFTER_LAUNCHES {
             launches = 0;
@@ -130,10 +144,20 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
             ToSupervisor::Kill { session, server, client } => {
                 if let Some(session) = agent.sessions.get(session) {
                     session.kill(agent, server, client);
+                } else if client {
+                    net::kill_caller(agent, session);
                 }
             }
-            ToSupervisor::Closed { session } => agent.sessions.remove(session),
-            // The worker has a time limit on both, in case no thread can be had.
+            ToSupervisor::Closed { session } => {
+                agent.sessions.remove(session);
+                agent.connections.remove(session);
+            }
+            ToSupervisor::Learn { connection } => net::learn(agent, connection),
+            // The worker has a time limit on these three, in case no thread can be had.
+            ToSupervisor::Request { id, connection, favour } => {
+                let _ =
+                    spawn(agent, "favour", move |agent| net::grant(agent, id, connection, favour));
+            }
             ToSupervisor::Identify { session: id } => {
                 let _ = agent.sessions.get(id).map(|session| {
                     spawn(agent, "identify", move |agent| session.identify(agent, id))

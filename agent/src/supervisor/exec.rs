@@ -3,12 +3,12 @@
 use std::{
     env,
     ffi::{CString, OsString},
-    process::Command,
+    process::{Command, ExitStatus},
     sync::mpsc,
     time::Duration,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use nix::unistd::{Gid, Uid, User, getgrouplist};
 use rustix::{
     event::{PollFd, PollFlags},
@@ -20,10 +20,11 @@ use super::{
     scope::{Cgroup, Scope},
 };
 use crate::{
+    ca::trust,
     policy_files::Invalid,
     process::{
         Process,
-        child::{NotStarted, Signals, exit_code, give_up_stdio},
+        child::{NotStarted, Signals, give_up_stdio},
         raise_open_files,
     },
     sys::{ChildSetup, Credentials},
@@ -38,6 +39,7 @@ struct Disposable(Cgroup);
 impl Drop for Disposable {
     fn drop(&mut self) {
         self.0.destroy();
+        trust::remove(&self.0.folder);
     }
 }
 
@@ -46,7 +48,7 @@ pub fn exec(
     user: Option<&str>,
     program: &OsString,
     args: &[OsString],
-) -> Result<u8> {
+) -> Result<ExitStatus> {
     let mut command = Command::new(program);
     command.args(args);
     let credentials = account(user, &mut command)?;
@@ -69,6 +71,12 @@ pub fn exec(
     })?;
     // Declared after the supervisor, so that nothing is left running when the probes detach.
     let cgroup = cgroup;
+
+    let gates = supervisor.agent.gates();
+    let (authority, terminates) =
+        (supervisor.agent.authority.load()?, gates.enforcing && !gates.hosts.is_empty());
+    trust::arrange(&mut command, credentials.as_ref(), &cgroup.0.folder, &authority, terminates)
+        .context("cannot write the command's trusted certificates")?;
 
     ChildSetup {
         cgroup: Some(cgroup.0.entrance()?),
@@ -101,7 +109,7 @@ pub fn exec(
     if worker_is_gone.try_recv().is_ok() {
         bail!("the worker has died, so the command was killed");
     }
-    Ok(exit_code(status))
+    Ok(status)
 }
 
 /// Who ran `sudo`.

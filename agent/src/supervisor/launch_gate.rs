@@ -21,6 +21,7 @@ pub fn settle(agent: &Agent, mut record: Record) {
         has_channel.then(|| agent.launches.chain(&agent.scope, process, record.stdin)).flatten();
     let chain = chain.unwrap_or_else(|| Chain { records: vec![record], ancestors: Vec::new() });
     let question = Question::Launch { identity: chain.identity(process), has_channel };
+    tracing::debug!("held process {} at its launch", process.pid());
     let stderr = process.take(2).ok();
     // Without an answer it runs, and meets the stdio gate if it reads MCP.
     if agent.worker.ask(question, &[], stderr.as_ref().map(AsFd::as_fd)) == Some(Answer::Kill) {

@@ -9,7 +9,7 @@ use std::{
 use mcpward_common::{Inode, Launch as Raw};
 use mcpward_engine::identity::{Identity, Launch, base_name};
 
-use super::scope::{Scope, cgroup_of};
+use super::scope::{Scope, container_of};
 use crate::{
     lock,
     process::{Process, child::user_name, files},
@@ -133,15 +133,12 @@ impl Chain {
             .iter()
             .position(|&pid| pid == self.head().pid)
             .map_or(0, |index| index + 1);
-        // Every container runtime names the cgroup after the container's 64-digit id.
-        let cgroup = cgroup_of(reader).unwrap_or_default().to_string_lossy().into_owned();
-        let container =
-            cgroup.rsplit(|c: char| !c.is_ascii_hexdigit()).find(|word| word.len() == 64);
         Identity {
             chain: self.records.iter().map(named).collect(),
             pid: Some(reader.pid()),
             client_pid: self.ancestors.get(above_head).copied(),
-            container: container.map(str::to_owned),
+            container: container_of(reader),
+            caller: None,
         }
     }
 

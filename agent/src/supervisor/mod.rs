@@ -1,13 +1,13 @@
 //! The part that runs as root. It parses no message: it shows bytes to the worker and acts on the
 //! answer.
 
-mod btf;
 mod dispatch;
 pub mod exec;
 mod first_bytes;
 mod held;
 mod launch_gate;
 mod launches;
+mod net;
 mod preflight;
 mod probes;
 pub mod run;
@@ -61,6 +61,8 @@ struct Agent {
     probes: Probes,
     launches: Launches,
     sessions: Sessions,
+    connections: net::Connections,
+    authority: crate::ca::AuthorityFile,
     worker: WorkerLink,
     gates: Mutex<Arc<Gates>>,
 }
@@ -136,7 +138,7 @@ impl Supervisor {
         drop(files);
 
         // The worker compiles the policy while the kernel verifies the probes.
-        let loaded = Probes::load(&setup.scope);
+        let loaded = Probes::load(&setup.scope, worker.id());
         let gates = match receiver.receive().context("the worker did not start")?.message {
             ToSupervisor::Gates(gates) => gates,
             ToSupervisor::InvalidPolicy(error) => return Err(Invalid(error).into()),
@@ -150,6 +152,8 @@ impl Supervisor {
             probes,
             launches: Launches::default(),
             sessions: Sessions::default(),
+            connections: Default::default(),
+            authority: options.state.authority()?,
             worker: link,
             gates: Mutex::default(),
         });

@@ -9,9 +9,11 @@ use rustix::thread::CapabilitySet;
 /// `PROC_PID_INIT_INO` in the kernel's include/linux/proc_ns.h.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 
-const CAPABILITIES: [(CapabilitySet, &str); 8] = [
+const CAPABILITIES: [(CapabilitySet, &str); 10] = [
     (CapabilitySet::SYS_ADMIN, "CAP_SYS_ADMIN (to load eBPF programs)"),
     (CapabilitySet::SYS_PTRACE, "CAP_SYS_PTRACE (to splice a server's stdio)"),
+    (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN (to take over a connection)"),
+    (CapabilitySet::DAC_READ_SEARCH, "CAP_DAC_READ_SEARCH (to connect from a caller's cgroup)"),
     (CapabilitySet::KILL, "CAP_KILL (to resume and end processes)"),
     (CapabilitySet::DAC_OVERRIDE, "CAP_DAC_OVERRIDE (to reach other users' pipes)"),
     (CapabilitySet::CHOWN, "CAP_CHOWN (to give a server its new pipes)"),

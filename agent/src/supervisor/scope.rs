@@ -37,6 +37,19 @@ impl Scope {
         }
     }
 
+    /// The cgroup that the network probes are attached to.
+    pub fn folder(&self) -> Result<PathBuf> {
+        match self {
+            Self::Host => {
+                let root = mounts()?.into_iter().find(|(_, top)| top == Path::new("/"));
+                Ok(root
+                    .context("the root of cgroup v2 is not mounted; the network gates need it")?
+                    .0)
+            }
+            Self::Cgroup(cgroup) => Ok(cgroup.folder.clone()),
+        }
+    }
+
     pub fn pids(&self) -> Vec<u32> {
         let pids_in = |folder: &PathBuf| {
             let list = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
@@ -49,7 +62,17 @@ impl Scope {
     }
 }
 
-pub fn cgroup_of(process: &Process) -> Option<PathBuf> {
+/// Every container runtime names the cgroup after the container's 64-digit id.
+pub fn container_of(process: &Process) -> Option<String> {
+    let cgroup = cgroup_of(process)?;
+    cgroup
+        .to_str()?
+        .rsplit(|c: char| !c.is_ascii_hexdigit())
+        .find(|word| word.len() == 64)
+        .map(str::to_owned)
+}
+
+fn cgroup_of(process: &Process) -> Option<PathBuf> {
     let lines = fs::read_to_string(process.path("cgroup")).ok()?;
     lines.lines().find_map(|line| line.strip_prefix("0::")).map(PathBuf::from)
 }

@@ -37,8 +37,13 @@ pub struct Sessions {
 }
 
 impl Sessions {
+    /// Connections take their ids from here too.
+    pub fn next_id(&self) -> SessionId {
+        self.next.fetch_add(1, Ordering::Relaxed)
+    }
+
     pub fn insert(&self, session: Session) -> SessionId {
-        let id = self.next.fetch_add(1, Ordering::Relaxed);
+        let id = self.next_id();
         lock(&self.live).insert(id, Arc::new(session));
         id
     }

@@ -183,11 +183,17 @@ fn swap(
     let received = pass_in(process, tracee, page, inner)?;
 
     // epoll keys an entry by file and number, so each would go on watching the old file.
-    for entry in &registrations {
-        tracee.call(
+    let mut removed = Vec::new();
+    for entry in registrations {
+        match tracee.call(
             libc::SYS_epoll_ctl,
             &[entry.epoll as u64, libc::EPOLL_CTL_DEL as u64, entry.target as u64, 0],
-        )?;
+        ) {
+            Ok(_) => removed.push(entry),
+            // One epoll instance under two numbers, as in tokio.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
     }
     for slot in &slots {
         tracee.call(
@@ -199,7 +205,7 @@ fn swap(
             ],
         )?;
     }
-    for entry in &registrations {
+    for entry in &removed {
         tracee.write(page, &arch::epoll_event(entry.events, entry.data))?;
         tracee.call(
             libc::SYS_epoll_ctl,

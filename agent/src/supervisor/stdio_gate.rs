@@ -53,7 +53,9 @@ pub fn settle(agent: &Agent, hold: &Hold) {
         shown.extend(stdin.iter().flat_map(first_bytes::waiting));
     }
 
-    let sniff = match agent.worker.ask(Question::Sniff, &shown, None) {
+    let answer = agent.worker.ask(Question::Sniff, &shown, None);
+    tracing::debug!("held process {} at a read: {answer:?}", hold.pid);
+    let sniff = match answer {
         Some(Answer::Sniffed(Sniff::Other)) => return,
         Some(Answer::Sniffed(sniff)) => sniff,
         _ => return unjudged(agent, reader),
@@ -84,9 +86,15 @@ pub fn settle(agent: &Agent, hold: &Hold) {
     };
     let (Failure::Intact(why) | Failure::Broken(why)) = &failure;
     let is_broken = matches!(failure, Failure::Broken(_));
+    if is_broken {
+        tracing::error!("process {} is killed, because its splice failed halfway: {why}", hold.pid);
+    }
     if sniff == Sniff::Mcp || is_broken {
-        let question =
-            Question::Unreachable { identity: chain.identity(reader), why: why.to_string() };
+        let question = Question::Unreachable {
+            identity: chain.identity(reader),
+            address: None,
+            why: why.to_string(),
+        };
         let answer = agent.worker.ask(question, &[], reader.take(2).ok().as_ref().map(AsFd::as_fd));
         if is_broken || answer.map_or(agent.gates().enforcing, |answer| answer == Answer::Kill) {
             chain.kill(&agent.scope, reader);
@@ -189,6 +197,7 @@ fn splice(
         )
     };
     hand_over().map_err(Failure::Broken)?;
+    tracing::debug!("spliced process {}", reader.pid());
     await_first_message(&splice.inner[0]);
     Ok(())
 }

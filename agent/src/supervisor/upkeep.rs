@@ -12,6 +12,7 @@ const LAPSES: [&str; lapse::COUNT as usize + 1] = [
     "the kernel's table of channels was full, so launches went unwatched",
     "launches went unrecorded, or ran without being held",
     "the queue of holds was full, so readers were killed (enforcing) or went unjudged (observing)",
+    "the queue of withheld requests was full, so some waited (enforcing) or went unjudged (observing)",
     "the kernel skipped runs of a probe, so reads or launches may have gone unseen",
 ];
 

@@ -82,6 +82,7 @@ pub fn main(held: u32, settings: u32, cgroup: Option<&Path>) -> Result<()> {
         // Whoever reads the command's stderr should not wait for ours.
         rustix::stdio::dup2_stderr(io::stdout())?;
         cgroup.wait_until_empty(Duration::MAX);
+        crate::ca::trust::remove(&cgroup.folder);
         cgroup.destroy();
     }
     Ok(())

@@ -41,11 +41,24 @@ impl Hub {
         self.orders.subscribe()
     }
 
+    pub fn server(&self, identity: Identity) -> Server {
+        Server::new(uuid::Uuid::new_v4().to_string(), identity)
+    }
+
     pub fn session(&self, identity: Identity) -> Session {
-        Session::new(
-            Server::new(uuid::Uuid::new_v4().to_string(), identity),
-            self.events.ids.clone(),
-        )
+        Session::new(self.server(identity), self.events.ids.clone())
+    }
+
+    /// Runs a task until it ends or the agent stops.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let mut orders = self.subscribe();
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                () = task => {}
+                _ = orders.wait_for(|orders| orders.stop) => {}
+            }
+        });
     }
 
     /// Puts a changed policy in force, or says why the last good one stays.

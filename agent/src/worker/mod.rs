@@ -1,7 +1,9 @@
 //! The part that reads traffic. It is the supervisor's child, and has no privilege.
 
+pub mod http;
 pub mod hub;
 mod known_servers;
+mod relayed;
 mod spliced;
 mod stderr;
 pub mod stdio;
@@ -19,7 +21,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use mcpward_engine::{Recognition, identity::launchers::RUNNERS, mcp::sniff};
+use mcpward_engine::{
+    Recognition,
+    identity::launchers::RUNNERS,
+    mcp::{Session, sniff},
+    web::{HostPattern, Remote},
+};
 use nix::unistd::User;
 use rustix::process::DumpableBehavior;
 
@@ -39,9 +46,13 @@ struct Worker {
     supervisor: Sender<ToSupervisor>,
     known: Mutex<KnownServers>,
     sessions: spliced::Sessions,
+    web: Arc<http::Web>,
+    requests: relayed::Requests,
 }
 
 pub fn main() -> Result<()> {
+    // `SSL_CERT_FILE` may be readable by root alone.
+    let trust = http::Trust::load()?;
     drop_privilege().context("the worker cannot give up its privilege")?;
     let (supervisor, mut receiver) =
         protocol::split(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))?;
@@ -61,8 +72,11 @@ pub fn main() -> Result<()> {
     let known = Mutex::new(
         KnownServers::load(File::from(known)).context("cannot read the file of known servers")?,
     );
+    let hub = Hub::new(policy, observe, trail.events.clone());
     let worker = Arc::new(Worker {
-        hub: Hub::new(policy, observe, trail.events.clone()),
+        web: http::Web::new(hub.clone(), trust),
+        hub,
+        requests: Default::default(),
         supervisor,
         known,
         sessions: Default::default(),
@@ -107,6 +121,20 @@ pub fn main() -> Result<()> {
                     );
                 }
             }
+            ToWorker::Connection { id, caller, network, destination } => {
+                if let Err(error) =
+                    relayed::start(&worker, id, caller, (network, destination), &bytes, descriptors)
+                {
+                    worker.hub.events.gap(
+                        "worker",
+                        format!("a connection was cut, because it could not be relayed: {error}"),
+                        1,
+                    );
+                }
+            }
+            ToWorker::Granted { id, error } => {
+                worker.requests.granted(id, error.map_or(Ok((bytes, descriptors.pop())), Err))
+            }
             ToWorker::Identity { session, identity } => {
                 worker.sessions.tell(session, News::Identity(identity))
             }
@@ -123,8 +151,14 @@ pub fn main() -> Result<()> {
     }
     drop(entered);
     runtime.block_on(worker.hub.stop());
+    worker.web.close();
     runtime.shutdown_background();
     Ok(())
+}
+
+/// Judges `bytes` of traffic. If that takes long, other sessions first move off this thread.
+fn heavy<T>(bytes: usize, judge: impl FnOnce() -> T) -> T {
+    if bytes > 4 << 20 { tokio::task::block_in_place(judge) } else { judge() }
 }
 
 fn drop_privilege() -> Result<()> {
@@ -152,7 +186,7 @@ impl Worker {
         // Held throughout, so that an older state cannot overtake a newer one.
         let known = lock(&self.known);
         let policy = self.hub.policy();
-        let watch = policy.launch_watch();
+        let watch = policy.watch();
         let suspected = RUNNERS
             .into_iter()
             .map(String::from)
@@ -161,7 +195,9 @@ impl Worker {
             .collect();
         self.supervisor.tell(&ToSupervisor::Gates(Gates {
             enforcing: policy.enforces(),
-            listed: watch.listed,
+            listed: watch.listed.clone(),
+            hosts: watch.hosts.iter().flat_map(HostPattern::spellings).map(String::from).collect(),
+            every_host: watch.every_host,
             suspected,
             digests: watch.digests,
         }));
@@ -189,8 +225,12 @@ impl Worker {
                 session = self.hub.session(identity);
                 verdict = session.judge_launch(&policy, known, now);
             }
-            Question::Unreachable { identity, why } => {
-                session = self.hub.session(identity);
+            Question::Unreachable { identity, address, why } => {
+                let remote = address.map(|address| Remote::opaque(relayed::locate(address)));
+                let server = remote
+                    .into_iter()
+                    .fold(self.hub.server(identity), |server, remote| server.at(remote));
+                session = Session::new(server, self.hub.events.ids.clone());
                 verdict = session.judge_unreachable(&policy, &why, now);
             }
         }

@@ -31,7 +31,7 @@ pub struct Sessions {
     hasher: RandomState,
 }
 
-/// A wrapper such as `tee` or `docker run -i` passes its first line on to the real server, which is
+/// A wrapper such as `socat` or `docker run -i` passes its first line on to the real server, which is
 /// spliced in turn. That line is how the two sessions are known for one conversation.
 struct Opening {
     line: u64,

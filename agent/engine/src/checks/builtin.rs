@@ -7,6 +7,8 @@ use crate::{
     mcp::Kind,
 };
 
+const MAX_PATH: usize = 4096;
+
 pub(crate) struct Builtin {
     families: Vec<Family>,
     detector: Detector,
@@ -23,17 +25,27 @@ impl Check for Builtin {
         let Subject::Text(content) = subject else {
             return None;
         };
-        content.find(content.flow, "a built-in risky pattern", &|text| {
+        const WHAT: &str = "a built-in risky pattern";
+        let search = |text: &str| {
             let (rule, span) = match content.flow {
                 Flow::Input(Kind::Resource) => {
                     let decoded = percent_encoding::percent_decode_str(text).decode_utf8_lossy();
                     (self.detector.in_request(&decoded)?.0, 0..text.len())
                 }
-                Flow::Input(_) => self.detector.in_request(text)?,
+                Flow::Input(_) => self.detector.in_request(text).or_else(|| {
+                    let is_path =
+                        text.len() <= MAX_PATH && (text.contains("//") || text.contains("/./"));
+                    let plain = is_path.then(|| text.replace("/./", "/").replace("//", "/"))?;
+                    Some((self.detector.in_request(&plain)?.0, 0..text.len()))
+                })?,
                 Flow::Output(_) => self.detector.in_result(text)?,
             };
             Some(Hit { label: format!("built-in {}/{}", rule.family.key(), rule.name), span })
-        })
+        };
+        let is_request = matches!(content.flow, Flow::Input(_));
+        content
+            .find(content.flow, WHAT, &search)
+            .or_else(|| is_request.then(|| content.find_command(WHAT, &search))?)
     }
 
     fn explain(&self) -> Vec<String> {

@@ -86,9 +86,17 @@ impl<'a> Content<'a> {
         Self { label: Some(label), ..self }
     }
 
+    /// The first command, given as a list of words, that `search` finds something in.
+    pub fn find_command(&self, what: &str, search: Search) -> Option<Finding> {
+        Some(self.finding(in_word_lists(self.root, search)?, self.flow, what))
+    }
+
     /// The first string that `search` finds something in. `what` describes that for the peer.
     pub fn find(&self, flow: Flow, what: &str, search: Search) -> Option<Finding> {
-        let mut found = walk(self.root, self.is_data, search)?;
+        Some(self.finding(walk(self.root, self.is_data, search)?, flow, what))
+    }
+
+    fn finding(&self, mut found: Found, flow: Flow, what: &str) -> Finding {
         if let Some(Step::Key(key)) = found.path.first()
             && mask::is_secret_name(key)
         {
@@ -97,7 +105,7 @@ impl<'a> Content<'a> {
         found.path.extend(self.label.map(Step::Key));
         found.path.reverse();
         let Found { label, span, excerpt: Excerpt { matched, context }, path } = found;
-        Some(Finding {
+        Finding {
             check: flow.check(),
             title: "pattern detection".into(),
             description: format!("{label}: '\"{matched}\" ({}..{})'", span.start, span.end),
@@ -105,7 +113,7 @@ impl<'a> Content<'a> {
             location: mask::text(&location(&path, flow)),
             content: context,
             effect: Effect::Block,
-        })
+        }
     }
 }
 
@@ -128,6 +136,31 @@ fn walk<'a>(value: Value<'a>, is_data: bool, search: Search) -> Option<Found<'a>
                 in_protocol_member(value, key, member, search)
             };
             Some(within(found?, Step::Key(key)))
+        })
+    })
+}
+
+/// Reads `["rm", "-rf", "/"]` as one line, and so too `{"command": "rm", "args": ["-rf", "/"]}`.
+fn in_word_lists<'a>(value: Value<'a>, search: Search) -> Option<Found<'a>> {
+    const MAX_WORDS: usize = 256;
+    let words = |list: Value<'a>| list.items().take(MAX_WORDS).map_while(Value::as_str);
+    let line =
+        |words: Vec<&str>| (words.len() > 1).then(|| in_text(&words.join(" "), search)).flatten();
+    let rest = value.entries().find(|(key, list)| key.starts_with("arg") && list.is_array());
+    let programs = value.entries().take(MAX_WORDS).filter_map(|(_, member)| member.as_str());
+    let split = rest.and_then(|(_, rest)| {
+        programs
+            .take(8)
+            .find_map(|program| line([program].into_iter().chain(words(rest)).collect()))
+    });
+    split.or_else(|| line(words(value).collect())).or_else(|| {
+        let items = value.items().enumerate().map(|(index, item)| (Step::Index(index), item));
+        let mut members =
+            items.chain(value.entries().map(|(key, member)| (Step::Key(key), member)));
+        members.find_map(|(step, member)| {
+            let mut found = in_word_lists(member, search)?;
+            found.path.push(step);
+            Some(found)
         })
     })
 }

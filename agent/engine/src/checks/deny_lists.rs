@@ -1,7 +1,7 @@
 //! The `tools`, `resources` and `prompts` deny lists.
 
-use super::{Check, Effect, Finding, Subject, names::NameSet};
-use crate::{detect::mask, identity::Server, mcp::Kind};
+use super::{Check, Effect, Finding, Subject, Watch, names::NameSet};
+use crate::{detect::mask, identity::Server, mcp::Kind, web::UrlPattern};
 
 /// Names shown in the event about one list.
 const MAX_NAMES_SHOWN: usize = 20;
@@ -14,15 +14,32 @@ pub(crate) struct DenyLists {
 struct List {
     key: String,
     servers: NameSet,
+    url: Option<UrlPattern>,
     entries: Vec<String>,
     denied: NameSet,
 }
 
 impl DenyLists {
-    pub fn new(kind: Kind, by_server: Vec<(String, Vec<String>)>) -> Result<Self, regex::Error> {
+    pub fn new(
+        kind: Kind,
+        by_server: Vec<(String, Vec<String>)>,
+    ) -> Result<Self, Box<dyn std::error::Error>> {
         let compile = |(key, entries): (String, Vec<String>)| {
             let servers = NameSet::new(Kind::Tool, std::slice::from_ref(&key))?;
-            Ok(List { denied: NameSet::new(kind, &entries)?, servers, key, entries })
+            let is_url = ["http://", "https://"]
+                .iter()
+                .any(|scheme| key.trim().to_lowercase().starts_with(scheme));
+            let url = is_url
+                .then(|| UrlPattern::parse(&key))
+                .transpose()
+                .map_err(|why| format!("`{key}`: {why}"))?;
+            Ok::<_, Box<dyn std::error::Error>>(List {
+                denied: NameSet::new(kind, &entries)?,
+                servers,
+                url,
+                key,
+                entries,
+            })
         };
         Ok(Self { kind, lists: by_server.into_iter().map(compile).collect::<Result<_, _>>()? })
     }
@@ -82,6 +99,9 @@ impl DenyLists {
 impl List {
     /// A server could dodge its list by never giving a name, so until then every list applies.
     fn applies_to(&self, server: &Server) -> bool {
+        if let (Some(url), Some(remote)) = (&self.url, server.remote()) {
+            return remote.is_covered_by(url);
+        }
         server.name().is_none() || server.aliases().any(|alias| self.servers.contains(alias))
     }
 }
@@ -114,5 +134,9 @@ impl Check for DenyLists {
             format!("the {}{plural} {} on {server}", self.kind.word(), list.entries.join(", "))
         };
         self.lists.iter().map(explain).collect()
+    }
+
+    fn watch(&self, watch: &mut Watch) {
+        watch.hosts.extend(self.lists.iter().filter_map(|list| list.url.as_ref()?.denied_host()));
     }
 }

@@ -5,6 +5,7 @@ mod content;
 mod deny_lists;
 mod names;
 mod patterns;
+mod remote;
 mod size;
 mod stdio;
 
@@ -14,6 +15,7 @@ pub(crate) use builtin::Builtin;
 pub(crate) use content::{Content, Flow};
 pub(crate) use deny_lists::DenyLists;
 pub(crate) use patterns::Patterns;
+pub(crate) use remote::{Authentication, Shadow, Transports, UnknownHosts};
 pub(crate) use size::Size;
 pub(crate) use stdio::Stdio;
 
@@ -21,6 +23,7 @@ use crate::{
     identity::Server,
     mcp::{Kind, Peer},
     policy::OnViolation,
+    web::HostPattern,
 };
 
 pub(crate) trait Check: Send + Sync {
@@ -30,15 +33,19 @@ pub(crate) trait Check: Send + Sync {
     /// What the check looks for, in words: a phrase for each thing, to follow a verb like "refuse".
     fn explain(&self) -> Vec<String>;
 
-    /// Adds the launches that this check wants to see before they run.
-    fn watch(&self, _watch: &mut LaunchWatch) {}
+    /// Adds what this check wants to see before it happens.
+    fn watch(&self, _watch: &mut Watch) {}
 }
 
 pub(crate) enum Subject<'a> {
     /// A program that has not run yet.
     Launch(Recognition),
-    /// A program that is an MCP server.
+    /// A program or a URL that is an MCP server.
     Connection,
+    /// The headers of a request to a remote server.
+    Credentials(&'a http::HeaderMap),
+    /// TLS to a host that the policy does not name.
+    UnknownHost,
     Size {
         from: Peer,
         bytes: usize,
@@ -68,15 +75,18 @@ pub enum Recognition {
     Answered,
 }
 
-/// Which launches the launch gate should hold.
+/// Which launches and which TLS connections the gates should hold.
 #[derive(Clone, Debug, Default)]
-pub struct LaunchWatch {
+pub struct Watch {
     /// Base names to hold, whatever their stdin and stdout are.
     pub listed: Vec<String>,
     /// Hold package runners, and commands that have answered before.
     pub known_servers: bool,
     /// A rule names a digest, which is to be taken before the program can change its files.
     pub digests: bool,
+    /// Hosts that serve MCP over TLS.
+    pub hosts: Vec<HostPattern>,
+    pub every_host: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -108,4 +118,11 @@ pub(crate) struct Violation {
     pub enforced: bool,
     pub on_violation: OnViolation,
     pub file: Option<Arc<str>>,
+}
+
+impl Violation {
+    /// Equal for two reports of one connection rule.
+    pub fn key(&self) -> String {
+        format!("{:?} {} {}", self.file, self.finding.check, self.finding.title)
+    }
 }

@@ -1,6 +1,6 @@
 //! `stdio`: which programs may be stdio servers.
 
-use super::{Check, Effect, Finding, LaunchWatch, Recognition, Subject, names::NameSet};
+use super::{Check, Effect, Finding, Recognition, Subject, Watch, names::NameSet};
 use crate::{
     identity::{Launch, Package, Server, base_name, launchers},
     mcp::Kind,
@@ -34,18 +34,18 @@ impl Check for Stdio {
     fn inspect(&self, subject: &Subject, server: &Server) -> Option<Finding> {
         let known = match subject {
             Subject::Launch(known) => *known,
-            Subject::Connection => Recognition::Answered,
+            Subject::Connection if server.remote().is_none() => Recognition::Answered,
             _ => return None,
         };
         let is_server = known != Recognition::Unknown;
         let admits = |exception: &Matcher| {
-            exception.matches(server)
+            exception.matches(server, false)
                 || (known == Recognition::Package && exception.may_match_later(server))
         };
         let (check, reason) = if self
             .denied
             .iter()
-            .any(|entry| (is_server || entry.names_a_program()) && entry.matches(server))
+            .any(|entry| (is_server || entry.names_a_program()) && entry.matches(server, true))
         {
             ("deny_list", "this MCP stdio server is on a deny list")
         } else if self.deny_all && is_server && !self.exceptions.iter().any(admits) {
@@ -53,7 +53,7 @@ impl Check for Stdio {
         } else {
             return None;
         };
-        let command = server.command_line();
+        let command = server.shown();
         Some(Finding {
             check,
             title: "MCP stdio server not allowed".into(),
@@ -80,7 +80,7 @@ impl Check for Stdio {
         lines
     }
 
-    fn watch(&self, watch: &mut LaunchWatch) {
+    fn watch(&self, watch: &mut Watch) {
         watch.known_servers = true;
         watch.digests |= self
             .exceptions
@@ -119,7 +119,7 @@ impl Matcher {
         package.is_some() || sha256.is_some() || command.as_deref().is_some_and(specific)
     }
 
-    fn matches(&self, server: &Server) -> bool {
+    fn matches(&self, server: &Server, to_deny: bool) -> bool {
         let chain = &server.identity.chain;
         let package = self.package.as_ref().is_none_or(|(names, version)| {
             let fits = |package: &Package| {
@@ -128,7 +128,12 @@ impl Matcher {
             server.packages.iter().any(fits)
         });
         let digest_from = |start: usize| {
-            let has = |digest| chain[start..].iter().any(|launch| launch.digests.contains(digest));
+            let digests = || {
+                chain[start..].iter().flat_map(|launch| {
+                    launch.digests.iter().chain(launch.doubtful_digest.iter().filter(|_| to_deny))
+                })
+            };
+            let has = |wanted| digests().any(|digest| digest == wanted);
             self.entry.sha256.as_ref().is_none_or(has)
         };
         package

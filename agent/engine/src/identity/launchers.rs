@@ -13,9 +13,11 @@ const INTERPRETERS: [&str; 11] =
 const WRAPPERS: [&str; 9] =
     ["env", "sudo", "su", "ssh", "java", "dotnet", "go", "cargo", "timeout"];
 
-/// Programs that only pass text on, and act on none of it.
-const TEXT_FILTERS: &str = "base64 bzip2 cat cmp column comm cut diff fold grep gzip head hexdump jq md5sum nl od rev rg \
-                            sha1sum sha256sum sort tac tail tr uniq wc xxd xz zstd";
+/// Programs that store their input or pass it on, and do not act on it as requests.
+const TEXT_FILTERS: &str = "base64 bzip2 cat cmp column comm cpio cut dd diff fold git grep gzip head \
+                            hexdump jq less md5sum more nl od openssl paste patch pv rev rg sed \
+                            sha1sum sha256sum sha512sum sort split tac tail tar tee tr uniq wc \
+                            xargs xxd xz zip zstd";
 
 /// How one runner's options are written.
 struct Syntax {
@@ -135,18 +137,38 @@ impl Syntax {
     }
 }
 
-/// The script that an interpreter is told to run. An option that could load other code leaves that
-/// open, so then there is none.
-pub fn script(launch: &Launch) -> Option<&str> {
-    let name = base_name(&launch.command);
-    let skips =
-        |arg: &&String| is_plain_flag(arg) || (*arg == "run" && matches!(name, "bun" | "deno"));
-    let operand = launch.args.iter().find(|arg| !skips(arg)).filter(|_| is_interpreter(name))?;
-    (!operand.starts_with('-')).then_some(operand)
+/// The file that an interpreter is told to run.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Script<'a> {
+    pub path: &'a str,
+    /// No option before it could load other code. Only then can its digest admit the launch.
+    pub runs_alone: bool,
+}
+
+pub fn script(launch: &Launch) -> Option<Script<'_>> {
+    const VALUED: &str =
+        "-W -X -r --require --import --loader --experimental-loader --env-file -C --conditions";
+    let name = Some(base_name(&launch.command)).filter(|name| is_interpreter(name))?;
+    let (mut args, mut runs_alone) = (launch.args.iter().map(String::as_str), true);
+    loop {
+        match args.next()? {
+            "-c" | "-m" | "-e" | "--eval" | "-p" | "--print" | "-" => return None,
+            "run" if matches!(name, "bun" | "deno") => {}
+            path if !path.starts_with('-') => return Some(Script { path, runs_alone }),
+            flag if VALUED.split(' ').any(|valued| valued == flag) => {
+                let value = args.next()?;
+                // A warning filter can name a module, and `-X` a folder of compiled code.
+                runs_alone &= matches!(flag, "-W" | "-X") && !value.contains(['.', '=']);
+            }
+            flag => runs_alone &= is_plain_flag(flag),
+        }
+    }
 }
 
 fn is_plain_flag(arg: &str) -> bool {
-    matches!(arg, "-u" | "-B" | "-O" | "-OO" | "-P" | "--no-warnings" | "--enable-source-maps")
+    const PLAIN: &str = "-u -B -O -OO -P -I -E -s -S -q -b --no-warnings --no-deprecation --trace-warnings \
+                         --enable-source-maps --experimental-strip-types --max-old-space-size --stack-size";
+    PLAIN.split(' ').any(|plain| Some(plain) == arg.split('=').next())
 }
 
 #[cfg(test)]
@@ -192,10 +214,21 @@ mod tests {
     }
 
     #[test]
-    fn a_script_counts_only_if_it_is_what_runs() {
-        assert_eq!(script(&launch("/v/bin/python3.11 -u server.py x")), Some("server.py"));
-        assert_eq!(script(&launch("python -cpass server.py")), None);
-        assert_eq!(script(&launch("node --require=./other.js server.js")), None);
-        assert_eq!(script(&launch("./other server.py")), None);
+    fn a_script_is_found_behind_options() {
+        for (line, expected) in [
+            ("/v/bin/python3.11 -u server.py x", Some(("server.py", true))),
+            ("python -W ignore -X utf8 server", Some(("server", true))),
+            ("node --max-old-space-size=100 server.js", Some(("server.js", true))),
+            ("python -cpass server.py", Some(("server.py", false))),
+            ("node -r ./other.js server.js", Some(("server.js", false))),
+            ("python -m lint server.py", None),
+            ("./other server.py", None),
+        ] {
+            assert_eq!(
+                script(&launch(line)).map(|script| (script.path, script.runs_alone)),
+                expected,
+                "{line}"
+            );
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 pub use package::{Ecosystem, Package};
 use serde::{Deserialize, Serialize};
 
-use crate::detect::mask;
+use crate::{detect::mask, web::Remote};
 
 /// Names kept for a server that keeps changing its own.
 const MAX_NAMES: usize = 8;
@@ -28,6 +28,8 @@ pub struct Launch {
     pub user: Option<String>,
     /// SHA-256 of the executable and of its script, where they were taken.
     pub digests: Vec<String>,
+    /// SHA-256 of a script that may not be all that runs. It can deny and never admit.
+    pub doubtful_digest: Option<String>,
     /// Equal for two launches of the same files, in the same way, by the same user.
     pub fingerprint: Option<String>,
 }
@@ -47,6 +49,8 @@ pub struct Identity {
     pub pid: Option<u32>,
     pub client_pid: Option<u32>,
     pub container: Option<String>,
+    /// For a remote server, the program that calls it. `pid` is then that program's.
+    pub caller: Option<Launch>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -57,6 +61,7 @@ pub struct Server {
     pub(crate) packages: Vec<Package>,
     /// Extra attributes for its events.
     pub(crate) labels: Vec<(&'static str, String)>,
+    remote: Option<Remote>,
     names: Vec<String>,
     masked: OnceLock<Masked>,
 }
@@ -68,6 +73,7 @@ pub(crate) struct Masked {
     pub args: Vec<String>,
     pub line: String,
     pub name: Option<String>,
+    pub url: Option<String>,
 }
 
 impl Server {
@@ -75,6 +81,15 @@ impl Server {
         let mut server = Self { entity, ..Self::default() };
         server.identify(identity);
         server
+    }
+
+    pub fn at(mut self, remote: Remote) -> Self {
+        self.remote = Some(remote);
+        self
+    }
+
+    pub fn remote(&self) -> Option<&Remote> {
+        self.remote.as_ref()
     }
 
     pub fn entity(&self) -> &str {
@@ -126,18 +141,20 @@ impl Server {
     pub(crate) fn masked(&self) -> &Masked {
         self.masked.get_or_init(|| {
             let name = self.name().map(mask::text);
-            let Some(launch) = self.identity.chain.first() else {
-                return Masked { name, ..Masked::default() };
+            let url = self.remote.as_ref().map(|remote| mask::text(&remote.url.to_string()));
+            let Some(launch) = self.identity.chain.first().or(self.identity.caller.as_ref()) else {
+                return Masked { name, url, ..Masked::default() };
             };
             let (command, args) = (mask::text(launch.written()), mask::arguments(&launch.args));
             let line =
                 std::iter::once(&command).chain(&args).cloned().collect::<Vec<_>>().join(" ");
-            Masked { command, args, line, name }
+            Masked { command, args, line, name, url }
         })
     }
 
-    pub(crate) fn command_line(&self) -> String {
-        self.masked().line.clone()
+    /// Its URL or its command line, masked.
+    pub(crate) fn shown(&self) -> String {
+        self.masked().url.as_ref().unwrap_or(&self.masked().line).clone()
     }
 }
 

@@ -8,8 +8,9 @@ mod session;
 mod sniff;
 
 pub use framing::{Frame, Framer, MAX_MESSAGE_BYTES};
-pub use session::{End, Forward, Session, Verdict};
+pub use session::{End, Forward, Reply, Ruling, Session, Ticket, Verdict};
 pub use sniff::{Sniff, sniff};
+pub(crate) use sniff::{bare, opens_like_a_message, sniff_document};
 
 /// One end of a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -126,13 +126,19 @@ impl Expect {
 }
 
 /// Which call started each task.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Tasks {
+    count: u64,
     origins: HashMap<String, Target>,
     order: VecDeque<String>,
 }
 
 impl Tasks {
+    /// How many there have ever been.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
     pub fn origin(&self, task: &str) -> Option<&Target> {
         self.origins.get(task)
     }
@@ -146,6 +152,7 @@ impl Tasks {
         {
             self.origins.remove(&oldest);
         }
+        self.count += 1;
         self.order.push_back(task.to_owned());
         self.origins.insert(task.to_owned(), origin);
     }

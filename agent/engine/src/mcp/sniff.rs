@@ -30,14 +30,19 @@ pub fn sniff(bytes: &[u8]) -> Sniff {
     lines.map(of_line).max().unwrap_or(Sniff::Other)
 }
 
+/// For an HTTP body, in which a newline is a blank like any other.
+pub(crate) fn sniff_document(bytes: &[u8]) -> Sniff {
+    of_text(bytes, false)
+}
+
 /// `line` without a byte-order mark or the blanks round it.
-pub(super) fn bare(line: &[u8]) -> &[u8] {
+pub(crate) fn bare(line: &[u8]) -> &[u8] {
     let line = line.trim_ascii_start();
     line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii()
 }
 
 /// Whether `text` begins as a message or a batch does. `[INFO] started` does not.
-pub(super) fn opens_like_a_message(text: &[u8]) -> bool {
+pub(crate) fn opens_like_a_message(text: &[u8]) -> bool {
     match bare(text) {
         [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'{', ..]),
         text => text.starts_with(b"{"),
@@ -73,7 +78,7 @@ fn is_vague(glimpse: &Glimpse) -> bool {
 /// gives `protocolVersion` as a string.
 fn names_a_revision(text: &[u8]) -> bool {
     static REVISION: LazyLock<regex::Regex> =
-        LazyLock::new(|| fixed(r#""protocolVersion"[ \t\r]*:[ \t\r]*""#));
+        LazyLock::new(|| fixed(r#""protocolVersion"\s*:\s*""#));
     REVISION.is_match(&String::from_utf8_lossy(text))
 }
 

@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     OnViolation, Policy, PolicyError, Rule, Source,
-    file::{CheckedEntry, ContentRules, DenyList, HttpServers, McpRules, Mode, Switches},
+    file::{CheckedEntry, ContentRules, DenyList, McpRules, Mode, Switches},
+    network::Hosts,
 };
 use crate::{
-    checks::{Builtin, Check, DenyLists, Flow, Patterns, Size, Stdio},
+    checks::{Builtin, Check, DenyLists, Flow, Patterns, Size, Stdio, Watch},
     detect::commands::Family,
     identity::base_name,
     mcp::Kind,
@@ -21,12 +22,15 @@ pub(super) struct Compiler {
     builtin_mentioned: bool,
     file: Arc<str>,
     file_may_enforce: bool,
+    /// The file has the posture `block_all`.
+    pub(super) blocks_all: bool,
+    pub(super) hosts: Hosts,
 }
 
-type Compiled = Result<(), Box<dyn std::error::Error>>;
+pub(super) type Compiled = Result<(), Box<dyn std::error::Error>>;
 
 impl Switches {
-    fn within(self, outer: Self) -> Self {
+    pub fn within(self, outer: Self) -> Self {
         Self {
             enable: self.enable.or(outer.enable),
             remediate: self.remediate.or(outer.remediate),
@@ -44,6 +48,8 @@ impl Compiler {
             builtin_mentioned: false,
             file: "".into(),
             file_may_enforce: false,
+            blocks_all: false,
+            hosts: Hosts::default(),
         }
     }
 
@@ -51,6 +57,9 @@ impl Compiler {
         let file = source.parse()?;
         self.file = base_name(&source.path).into();
         self.file_may_enforce = !self.observe && file.mode.is_none_or(|mode| mode == Mode::Enforce);
+        self.blocks_all = false;
+        self.shadow(&file).map_err(|error| source.error(None, error))?;
+        file.tls.iter().for_each(|section| self.tls(section, file.switches()));
         let inner =
             file.mcp.as_ref().map(|mcp| (mcp.rules(), mcp.switches().within(file.switches())));
         for (rules, switches) in [(file.rules(), file.switches())].into_iter().chain(inner) {
@@ -70,10 +79,22 @@ impl Compiler {
             });
         }
         let enforces = self.rules.iter().any(|rule| rule.enforced);
-        Policy { rules: self.rules, enforces, warnings: self.warnings }
+        let mut watch = Watch::default();
+        for rule in &self.rules {
+            // A launch that cannot be denied is not held. Its digest and its host still count.
+            let (listed, known_servers) = (watch.listed.len(), watch.known_servers);
+            rule.check.watch(&mut watch);
+            if !rule.enforced {
+                watch.listed.truncate(listed);
+                watch.known_servers = known_servers;
+            }
+        }
+        self.hosts.inspect.append(&mut watch.hosts);
+        watch.hosts = [&self.hosts.inspect[..], &self.hosts.passthrough].concat();
+        Policy { rules: self.rules, enforces, warnings: self.warnings, watch, hosts: self.hosts }
     }
 
-    fn push(&mut self, check: impl Check + 'static, switches: Switches) {
+    pub fn push(&mut self, check: impl Check + 'static, switches: Switches) {
         if switches.enable.unwrap_or(true) {
             self.rules.push(Rule {
                 check: Box::new(check),
@@ -95,8 +116,8 @@ impl Compiler {
                 list.iter().flatten().map(|entry| entry.0.clone()).collect::<Vec<_>>()
             };
             let (exceptions, denied) = (entries(&stdio.exception_list), entries(&stdio.deny_list));
-            let deny_all = stdio.deny_stdio.unwrap_or(false);
-            if !deny_all && !exceptions.is_empty() {
+            let deny_all = stdio.deny_stdio;
+            if !deny_all && !self.blocks_all && !exceptions.is_empty() {
                 self.warn("`stdio.exception_list` does nothing unless `deny_stdio` is true");
             }
             if deny_all || !denied.is_empty() {
@@ -106,13 +127,7 @@ impl Compiler {
                 );
             }
         }
-        if let Some(http @ HttpServers { deny_http, deny_sse, force_authentication, .. }) =
-            rules.http
-            && [deny_http, deny_sse, force_authentication].contains(&&Some(true))
-            && http.switches().within(outer).enable != Some(false)
-        {
-            self.warn("`http_servers` is not applied: this version covers stdio servers only");
-        }
+        rules.http.iter().for_each(|section| self.http_servers(section, outer));
         for messages in rules.messages.into_iter().flatten() {
             let switches = messages.switches().within(outer);
             self.deny_lists(Kind::Tool, &messages.tools, switches)?;

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, fmt};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::network::{Action, Disposition, HttpServers, PolicySource, Tls};
 pub(crate) use super::values::{Arguments, Pattern};
-use super::values::{Label, Text, digest, optional_text, unique_keys};
+use super::values::{Label, Text, Url, digest, optional_text, switch, unique_keys};
 use crate::detect::commands::Family;
 
 /// An enum of words that are read in any letter case.
@@ -88,6 +89,8 @@ macro_rules! section {
         }
     };
 }
+
+pub(super) use section;
 
 /// The rules on a message's content.
 pub(crate) struct ContentRules<'a> {
@@ -184,6 +187,19 @@ mcp_section! {
         schema_version: Option<Label>,
         pub mode: Option<Mode>,
         pub mcp: Option<Mcp>,
+        pub tls: Option<Tls>,
+        /// `[shadow_mcp]` makes this a policy on unsanctioned servers.
+        pub sources: Option<Vec<PolicySource>>,
+        pub action: Option<Action>,
+        /// `false` turns the policy on unsanctioned servers off.
+        pub enabled: Option<bool>,
+        pub shadow_mcp_disposition: Option<Disposition>,
+        /// Under `block_all`. An entry stands for every path on its server.
+        pub shadow_mcp_allowed_urls: Option<Vec<Url>>,
+        /// Under `allow_all`. An entry stands for every path on its server.
+        pub shadow_mcp_blocked_urls: Option<Vec<Url>>,
+        /// What the user of a blocked remote server is told.
+        pub user_message: Option<Text>,
     }
 }
 
@@ -195,7 +211,7 @@ mcp_section! {
 content_section! {
     /// Rules on the messages of any server.
     Messages {
-        /// Denied tools, by server: its declared name, its package, or `*`.
+        /// Denied tools, by server: its declared name, its package, its URL, or `*`.
         #[serde(default, deserialize_with = "unique_keys")]
         pub tools: BTreeMap<String, DenyList>,
         /// Denied resource URIs, by server.
@@ -218,21 +234,11 @@ section! {
     /// Which programs may be stdio servers.
     Stdio {
         /// Deny every stdio server that `exception_list` does not admit.
-        pub deny_stdio: Option<bool>,
+        #[serde(default, deserialize_with = "switch")]
+        pub deny_stdio: bool,
         pub exception_list: Option<Vec<CheckedEntry>>,
         /// Servers that are denied, whatever `exception_list` says.
         pub deny_list: Option<Vec<CheckedEntry>>,
-    }
-}
-
-section! {
-    /// Rules for servers reached over HTTP. This version reads them and does not apply them.
-    #[allow(dead_code, reason = "the list is only validated")]
-    HttpServers {
-        pub deny_http: Option<bool>,
-        pub deny_sse: Option<bool>,
-        pub force_authentication: Option<bool>,
-        exception_list: Option<Vec<Text>>,
     }
 }
 
@@ -285,6 +291,9 @@ impl TryFrom<Entry> for CheckedEntry {
         match (&entry.command, &entry.package, &entry.sha256, &entry.user) {
             (None, None, None, None) => {
                 Err("this entry needs a `command`, `package`, `sha256` or `user`")
+            }
+            (Some(command), ..) if command.contains('*') => {
+                Err("`command` takes no wildcards; give a path or a base name")
             }
             _ => Ok(Self(entry)),
         }

@@ -2,6 +2,7 @@
 
 mod compile;
 pub(crate) mod file;
+mod network;
 mod parse;
 #[cfg(test)]
 mod tests;
@@ -13,8 +14,9 @@ pub(crate) use file::OnViolation;
 pub use parse::{PolicyError, Source};
 
 use crate::{
-    checks::{Check, LaunchWatch, Subject, Violation},
+    checks::{Check, Subject, Violation, Watch},
     identity::Server,
+    web::{HostPattern, Location, TlsPlan},
 };
 
 struct Rule {
@@ -29,6 +31,8 @@ pub struct Policy {
     rules: Vec<Rule>,
     enforces: bool,
     warnings: Vec<String>,
+    watch: Watch,
+    hosts: network::Hosts,
 }
 
 impl Policy {
@@ -56,19 +60,12 @@ impl Policy {
         &self.warnings
     }
 
-    pub fn launch_watch(&self) -> LaunchWatch {
-        let mut watch = LaunchWatch::default();
-        for rule in &self.rules {
-            if rule.enforced {
-                rule.check.watch(&mut watch);
-            } else {
-                // A launch that cannot be denied is not held, but its digest is still needed.
-                let mut unheld = LaunchWatch::default();
-                rule.check.watch(&mut unheld);
-                watch.digests |= unheld.digests;
-            }
-        }
-        watch
+    pub fn watch(&self) -> &Watch {
+        &self.watch
+    }
+
+    pub fn tls_plan(&self, host: &Location) -> TlsPlan {
+        self.hosts.plan(host, self.enforces)
     }
 
     /// What the policy will do, in words.
@@ -95,6 +92,29 @@ impl Policy {
                     );
                 }
             }
+        }
+        let named = |hosts: &[HostPattern]| {
+            hosts
+                .iter()
+                .map(HostPattern::to_string)
+                .collect::<std::collections::BTreeSet<_>>()
+                .into_iter()
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        let terminated =
+            if self.enforces { "TLS is terminated for" } else { "Only connection rules apply to" };
+        for (hosts, what) in [
+            (&self.hosts.inspect, terminated),
+            (&self.hosts.passthrough, "TLS is passed through to"),
+            (&self.hosts.ignore, "TLS is left alone for"),
+        ] {
+            if !hosts.is_empty() {
+                let _ = writeln!(text, "{what}: {}.", named(hosts));
+            }
+        }
+        if !self.watch.every_host {
+            text += "HTTPS to a host that the policy does not name is not seen.\n";
         }
         text + if self.enforces {
             "Messages that are malformed, ambiguous or over a limit are blocked too.\n"

@@ -61,13 +61,28 @@ impl Source {
             _ => text.trim_start().starts_with(['{', '"', '/']),
         };
         let parsed = if is_json { json(text) } else { yaml(text) };
-        let file = parsed
-            .map_err(|(position, message)| self.error(position, with_suggestion(&message)))?;
+        let file = parsed.map_err(|(position, message)| {
+            let line = position.and_then(|(line, _)| text.lines().nth(line.saturating_sub(1)));
+            self.error(position, with_suggestion(&message) + pasting_hint(line.unwrap_or_default()))
+        })?;
         // An editor that truncates and then writes leaves the file empty for a moment. That must not
         // read as "allow everything".
         file.ok_or_else(|| {
             self.error(Some((1, 1)), "the file is empty; write `{}` for a policy without rules")
         })
+    }
+}
+
+/// What a copy from a web page or a chat leaves in a line.
+fn pasting_hint(line: &str) -> &'static str {
+    if line.starts_with("```") {
+        "; take out the Markdown fence"
+    } else if line.contains('\u{a0}') {
+        "; the line has a non-breaking space"
+    } else if line.contains(['“', '”']) {
+        "; the line has curly quotes"
+    } else {
+        ""
     }
 }
 
@@ -106,7 +121,13 @@ fn yaml(text: &str) -> Result<Option<File>, Failure> {
 
 /// Turns "unknown field `a`, expected one of `b`, `c`" into a message with the likeliest one.
 fn with_suggestion(message: &str) -> String {
-    let message = message.replacen("unknown field", "unknown key", 1);
+    const PLAIN_WORDS: [(&str, &str); 3] = [
+        ("unknown field", "unknown key"),
+        ("sequence start", "a list, such as [a, b]"),
+        ("mapping start", "keys and values, each as `key: value`"),
+    ];
+    let message =
+        PLAIN_WORDS.iter().fold(message.to_owned(), |text, (from, to)| text.replacen(from, to, 1));
     let Some((head, known)) =
         message.split_once(", expected").filter(|_| message.starts_with("unknown "))
     else {

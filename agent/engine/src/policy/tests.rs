@@ -76,7 +76,7 @@ fn observe_overrides_every_file() {
     let source =
         Source { path: "p".into(), text: "stdio: {deny_stdio: true, remediate: true}".into() };
     let policy = Policy::compile(&[source], true).unwrap();
-    assert!(!policy.enforces() && !policy.launch_watch().known_servers);
+    assert!(!policy.enforces() && !policy.watch().known_servers);
 }
 
 #[test]

@@ -8,6 +8,8 @@ use serde::{
     de::{self, MapAccess, SeqAccess, Visitor},
 };
 
+use crate::web::{HostPattern, UrlPattern};
+
 /// Reads a string and hands it to a check.
 struct Checked<F>(&'static str, F);
 
@@ -65,6 +67,34 @@ impl<'de> Deserialize<'de> for Text {
             text => Ok(Self(text.to_owned())),
         }))
     }
+}
+
+/// A value that is one string, checked by `$parse`.
+macro_rules! parsed {
+    ($name:ident($inner:ty), $expected:literal, $parse:expr) => {
+        pub(crate) struct $name(pub $inner);
+
+        schema!($name, {"type": "string", "description": $expected});
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_str(Checked($expected, $parse)).map(Self)
+            }
+        }
+    };
+}
+
+parsed!(Url(UrlPattern), "an http or https URL", UrlPattern::parse);
+parsed!(Host(HostPattern), "a host, with or without a port", HostPattern::parse);
+parsed!(Header(http::HeaderName), "the name of an HTTP header", |text: &str| text
+    .trim()
+    .parse()
+    .map_err(|_| "this is not the name of a header".to_owned()));
+
+/// A switch with nothing after it is a slip, and must not read as off.
+pub(super) fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    Option::deserialize(deserializer)?
+        .ok_or_else(|| de::Error::custom("this switch needs `true` or `false`"))
 }
 
 /// A key that is there must have a value: an entry would match more with it left out.

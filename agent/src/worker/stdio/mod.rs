@@ -30,8 +30,6 @@ use super::{
 
 /// A peer that does not read gets this much in refusals before its own input is left unread.
 const MAX_QUEUED_REPLIES: usize = 1 << 20;
-/// Judging a longer frame takes long enough to move other sessions off this thread first.
-const BIG_FRAME: usize = 4 << 20;
 /// After a kill, the client's requests still get the reason for this long. An SDK follows a refused
 /// `server/discover` with `initialize`.
 const LINGER: Duration = Duration::from_secs(2);
@@ -222,9 +220,7 @@ impl<K: Keeper> Relay<K> {
     async fn adopt_policy(&mut self) {
         self.policy = self.hub.policy();
         let chain = &self.session.server().identity().chain;
-        if self.policy.launch_watch().digests
-            && chain.iter().all(|launch| launch.digests.is_empty())
-        {
+        if self.policy.watch().digests && chain.iter().all(|launch| launch.digests.is_empty()) {
             self.keeper.identify();
             while let Ok(Some(news)) = timeout(IDENTIFY_TIMEOUT, self.news.recv()).await {
                 let is_identity = matches!(news, News::Identity(_));
@@ -307,12 +303,8 @@ impl<K: Keeper> Relay<K> {
             self.identify(self.session.server().identity().clone());
         }
         let was_proven = self.session.is_proven();
-        let mut judge = || self.session.judge(&self.policy, from, &frame, SystemTime::now());
-        let mut verdict = if frame.bytes().len() > BIG_FRAME {
-            tokio::task::block_in_place(judge)
-        } else {
-            judge()
-        };
+        let judge = || self.session.judge(&self.policy, from, &frame, SystemTime::now());
+        let mut verdict = super::heavy(frame.bytes().len(), judge);
         if !was_proven && self.session.is_proven() {
             self.keeper.proven(self.session.server());
         }

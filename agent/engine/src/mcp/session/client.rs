@@ -1,22 +1,24 @@
 //! Messages from the client.
 
 use super::{
-    Turn,
-    envelope::{Fate, Stop},
+    HEADER_CHECK, Turn,
+    envelope::{Fate, Stop, protocol_finding},
 };
 use crate::{
-    checks::{Content, Flow, Subject},
+    checks::{Content, Finding, Flow, Subject},
     event::Outcome,
     json::{Edits, Fault, Value},
     mcp::{
-        Kind,
+        Kind, Peer,
         message::{Method, Request, Response},
         pending::{Call, Expect, Id, MAX_IN_FLIGHT, Target},
     },
+    web::mirrors,
 };
 
 impl Turn<'_> {
-    pub(super) fn client_request(&mut self, request: &Request) -> Result<Fate, Stop> {
+    pub(super) fn client_request(&mut self, whole: Value, request: &Request) -> Result<Fate, Stop> {
+        self.check_mirrors(whole)?;
         let id = request.id.map(Id::of);
         if let Some(id) = &id {
             self.check_room(id)?;
@@ -33,6 +35,11 @@ impl Turn<'_> {
             _ if !forwarded => session.finish(id.as_ref(), expect, Outcome::Blocked, self.now),
             None => session.finish(None, expect, Outcome::Unanswered, self.now),
             Some(id) => {
+                // Two answers under one id cannot be told apart, so each gets every result rule.
+                let is_vague =
+                    session.client_requests.contains(&id) && matches!(expect, Expect::Nothing);
+                let expect = if is_vague { Expect::Task(None) } else { expect };
+                self.forwarded.extend(self.headers.map(|_| id.clone()));
                 if let Some(older) = session.client_requests.insert(id.clone(), expect) {
                     session.finish(Some(&id), older, Outcome::Unanswered, self.now);
                 }
@@ -50,7 +57,8 @@ impl Turn<'_> {
     ) -> Result<Fate, Stop> {
         self.expect_echo(whole);
         let asked = response.id.is_some_and(|id| self.session.server_requests.remove(&Id::of(id)));
-        if asked && self.session.client_requests.has_tool_call() {
+        // Without a session id, the request that it answers went by in another session.
+        if if asked { self.session.client_requests.has_tool_call() } else { self.is_remote() } {
             self.inspect(&Subject::Text(Content::protocol(
                 Flow::Input(Kind::Tool),
                 response.body,
@@ -59,11 +67,24 @@ impl Turn<'_> {
         Ok(Fate::pass())
     }
 
+    fn check_mirrors(&mut self, message: Value) -> Result<(), Stop> {
+        if let Some(header) =
+            self.headers.and_then(|headers| mirrors::disagreement(headers, message))
+        {
+            let finding = protocol_finding(
+                Peer::Client,
+                &format!("its {header} header does not match its body"),
+            );
+            self.record(vec![self.own_violation(Finding { check: HEADER_CHECK, ..finding })])?;
+        }
+        Ok(())
+    }
+
     fn check_room(&mut self, id: &Id) -> Result<(), Fault> {
         let requests = &self.session.client_requests;
         // A transcript reuses ids and answers nothing. Where nothing is refused, the request is
-        // still judged.
-        if !self.session.is_proven() || !self.policy.enforces() {
+        // still judged. Over HTTP, a request whose stream broke is sent again.
+        if !self.session.is_proven() || !self.policy.enforces() || self.is_remote() {
             if requests.len() >= MAX_IN_FLIGHT {
                 self.session.close(self.now);
             }

@@ -13,7 +13,7 @@ use crate::{
         message::Message,
         pending::Id,
         refusal::Refusal,
-        sniff::{bare, opens_like_a_message},
+        sniff::{Sniff, bare, opens_like_a_message, sniff},
     },
 };
 
@@ -85,8 +85,12 @@ impl Turn<'_> {
         {
             return self.not_a_message(from, text);
         }
+        // Until it answers, the reader may be a bystander, and what is not MCP is its own data.
+        let is_suspect =
+            self.session.is_proven() || from == Peer::Server || sniff(text) == Sniff::Mcp;
+        let recorded = self.session.events.len();
         let repaired;
-        let mut parsed = parse_line(text);
+        let mut parsed = if self.is_remote() { Document::parse(text) } else { parse_line(text) };
         // A byte-order mark or a form feed, which some parsers skip and some refuse.
         let mut rewritten = has_odd_margin(line, text);
         // A client can be told to send its request again. A tool's result would be lost.
@@ -98,8 +102,16 @@ impl Turn<'_> {
             rewritten = true;
         }
         match parsed {
+            Err(_) if !is_suspect => self.verdict.forward = Forward::Original,
             Ok(document) => self.document(from, document.root(), rewritten),
             Err(fault) => self.unparsed(from, text, &fault),
+        }
+        if from == Peer::Server
+            && !self.session.is_proven()
+            && self.session.events.len() == recorded
+        {
+            // Nor is a bystander's output repaired.
+            self.verdict.forward = Forward::Original;
         }
         if self.verdict.forward != Forward::Later {
             let _never_blocks = self.inspect(&Subject::Size { from, bytes: text.len() });
@@ -163,7 +175,7 @@ impl Turn<'_> {
         }
         let judged =
             Message::read(value).map_err(Stop::from).and_then(|message| match (from, message) {
-                (Peer::Client, Message::Request(request)) => self.client_request(&request),
+                (Peer::Client, Message::Request(request)) => self.client_request(value, &request),
                 (Peer::Client, Message::Response(response)) => {
                     self.client_response(value, &response)
                 }
@@ -188,14 +200,17 @@ impl Turn<'_> {
 
     /// A line that no parser takes for a message: a log line, or a blank one.
     fn not_a_message(&mut self, from: Peer, text: &[u8]) {
-        self.verdict.forward =
-            if text.is_empty() || !self.session.is_proven() || !self.policy.enforces() {
-                Forward::Original
-            } else if from == Peer::Server {
-                Forward::Divert
-            } else {
-                return self.unparsed(from, text, &Fault::Protocol("it is not a JSON-RPC message"));
-            };
+        self.verdict.forward = if text.is_empty()
+            || !self.session.is_proven()
+            || !self.policy.enforces()
+            || (from == Peer::Server && self.is_remote() && !text.contains(&0))
+        {
+            Forward::Original
+        } else if from == Peer::Server && !self.is_remote() {
+            Forward::Divert
+        } else {
+            return self.unparsed(from, text, &Fault::Protocol("it is not a JSON-RPC message"));
+        };
     }
 
     fn unparsed(&mut self, from: Peer, text: &[u8], fault: &Fault) {
@@ -245,7 +260,7 @@ impl Turn<'_> {
     }
 
     /// Gives an error to whoever waits on the messages that `skimmer` saw.
-    fn refuse_unparsed(&mut self, from: Peer, skimmer: &Skimmer, refusal: &Refusal) {
+    pub(super) fn refuse_unparsed(&mut self, from: Peer, skimmer: &Skimmer, refusal: &Refusal) {
         let unknown = [Glimpse::default()];
         let glimpses = if skimmer.glimpses.is_empty() { &unknown[..] } else { &skimmer.glimpses };
         let errors: Vec<_> =
@@ -328,7 +343,7 @@ fn join(batch: bool, messages: &[String]) -> String {
     if batch { format!("[{}]", messages.join(",")) } else { messages.join("\n") }
 }
 
-fn protocol_finding(from: Peer, why: &str) -> Finding {
+pub(super) fn protocol_finding(from: Peer, why: &str) -> Finding {
     let sender = format!("{from:?}").to_lowercase();
     Finding {
         check: "check_protocol",

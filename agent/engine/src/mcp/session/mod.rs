@@ -3,6 +3,7 @@
 mod client;
 mod envelope;
 mod lists;
+mod remote;
 mod server;
 mod standing;
 #[cfg(test)]
@@ -22,6 +23,8 @@ use crate::{
     policy::{OnViolation, Policy},
 };
 use envelope::Overflow;
+pub(super) use remote::HEADER_CHECK;
+pub use remote::{Reply, Ruling, Ticket};
 use standing::Standing;
 
 /// What goes to the other peer in a frame's place.
@@ -66,7 +69,7 @@ pub struct Session {
     connect_event: Option<u64>,
     client_requests: InFlight,
     server_requests: HashSet<Id>,
-    tasks: Tasks,
+    tasks: Arc<Tasks>,
     /// For the client and the server, the line over the limit that it is in the middle of.
     overflows: [Option<Overflow>; 2],
 }
@@ -78,21 +81,31 @@ struct Turn<'a> {
     now: SystemTime,
     /// The `mcp_request` event that violations found now belong to.
     source: Option<u64>,
+    /// Those of the HTTP request that is being judged.
+    headers: Option<&'a http::HeaderMap>,
+    /// The ids in that request that now await an answer.
+    forwarded: Vec<Id>,
+    /// The first refusal so far.
+    refusal: Option<Refusal>,
     verdict: Verdict,
 }
 
 impl Session {
     /// A session with a program that reads MCP and may or may not turn out to be a server.
     pub fn new(server: Server, ids: Arc<EventIds>) -> Self {
+        Self::shared(Arc::new(server), ids)
+    }
+
+    fn shared(server: Arc<Server>, ids: Arc<EventIds>) -> Self {
         Self {
-            server: Arc::new(server),
+            server,
             standing: Standing::default(),
             ids,
             events: Vec::new(),
             connect_event: None,
             client_requests: InFlight::default(),
             server_requests: HashSet::new(),
-            tasks: Tasks::default(),
+            tasks: Arc::default(),
             overflows: [None, None],
         }
     }
@@ -134,8 +147,7 @@ impl Session {
     }
 
     fn turn(&mut self, policy: &Policy, now: SystemTime, work: impl FnOnce(&mut Turn)) -> Verdict {
-        let mut turn =
-            Turn { session: self, policy, now, source: None, verdict: Verdict::default() };
+        let mut turn = Turn::new(self, policy, now);
         work(&mut turn);
         turn.answer_the_abandoned();
         turn.verdict
@@ -171,7 +183,24 @@ impl Session {
     }
 }
 
-impl Turn<'_> {
+impl<'a> Turn<'a> {
+    fn new(session: &'a mut Session, policy: &'a Policy, now: SystemTime) -> Self {
+        Self {
+            session,
+            policy,
+            now,
+            source: None,
+            headers: None,
+            forwarded: Vec::new(),
+            refusal: None,
+            verdict: Verdict::default(),
+        }
+    }
+
+    fn is_remote(&self) -> bool {
+        self.session.server.remote().is_some()
+    }
+
     /// Runs every check on `subject` and records what they find.
     fn inspect(&mut self, subject: &Subject) -> Result<(), Refusal> {
         let violations = self.policy.inspect(subject, &self.session.server);
@@ -182,7 +211,9 @@ impl Turn<'_> {
     fn record(&mut self, violations: Vec<Violation>) -> Result<(), Refusal> {
         let mut first = None;
         for violation in violations {
-            let connect = self.session.connect(self.now);
+            // A host that nobody has named need not be an MCP server.
+            let connect = (violation.finding.check != "unknown_hosts")
+                .then(|| self.session.connect(self.now));
             let event = self.session.ids.next(self.now);
             if violation.enforced && violation.finding.effect == Effect::Block {
                 let refusal = Refusal::new(&violation, event);
@@ -191,9 +222,10 @@ impl Turn<'_> {
                     OnViolation::KillServer => self.end_server(&refusal),
                     OnViolation::KillClient => self.ending(&refusal).client = true,
                 }
+                self.refusal.get_or_insert_with(|| refusal.clone());
                 first.get_or_insert(refusal);
             }
-            let source = self.source.unwrap_or(connect);
+            let source = self.source.or(connect).unwrap_or(event);
             self.session.emit(
                 event,
                 self.now,

@@ -103,13 +103,14 @@ impl Turn<'_> {
     }
 
     fn await_client(&mut self, request: &Request) -> Result<Fate, Stop> {
-        let proven = self.session.is_proven();
+        let (proven, may_repeat) = (self.session.is_proven(), self.is_remote());
         let requests = &mut self.session.server_requests;
         match request.id.filter(|_| proven) {
             Some(_) if requests.len() >= MAX_IN_FLIGHT => {
                 Err(Fault::Protocol("16384 requests already await an answer").into())
             }
-            Some(id) if !requests.insert(Id::of(id)) => {
+            // A resumed stream sends a request again.
+            Some(id) if !requests.insert(Id::of(id)) && !may_repeat => {
                 Err(Fault::Protocol("another request with its id awaits an answer").into())
             }
             _ => Ok(Fate::pass()),
@@ -152,7 +153,8 @@ impl Turn<'_> {
                 self.source = Some(call.event);
                 let task = body.text(&["taskId"])?.or(body.text(&["task", "taskId"])?);
                 if let Some(task) = task {
-                    self.session.tasks.insert(task, call.target.clone());
+                    std::sync::Arc::make_mut(&mut self.session.tasks)
+                        .insert(task, call.target.clone());
                 }
                 Some(Some(call.target.kind))
             }

@@ -26,7 +26,7 @@ const PROBE_ID: &str = "mcpward-probe";
 /// Responses remembered from a transcript, so that a filter's echo of one is not an answer.
 const MAX_ECHOES: usize = 64 * 1024;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Standing {
     Unproven {
         probation: Probation,
@@ -87,15 +87,21 @@ impl Session {
         })
     }
 
-    /// Judges a reader of MCP whose messages cannot be intercepted.
+    /// Judges a server whose messages cannot be intercepted.
     pub fn judge_unreachable(&mut self, policy: &Policy, why: &str, now: SystemTime) -> Verdict {
+        let is_remote = self.server.remote().is_some();
         let finding = Finding {
             check: "check_interception",
-            title: "MCP stdio server cannot be inspected".into(),
+            title: if is_remote {
+                "MCP connection cannot be inspected"
+            } else {
+                "MCP stdio server cannot be inspected"
+            }
+            .into(),
             description: why.to_owned(),
             reason: format!("this MCP server's messages cannot be inspected: {why}"),
-            location: "message.command message.args".into(),
-            content: self.server.command_line(),
+            location: if is_remote { "message.url" } else { "message.command message.args" }.into(),
+            content: self.server.shown(),
             effect: Effect::Block,
         };
         self.turn(policy, now, |turn| turn.deny(vec![turn.own_violation(finding)]))
@@ -206,10 +212,9 @@ impl Turn<'_> {
             return;
         };
         let mut violations = self.policy.inspect(&Subject::Connection, &self.session.server);
-        let key =
-            |violation: &Violation| format!("{:?} {}", violation.file, violation.finding.check);
-        let before = std::mem::replace(reported, violations.iter().map(key).collect());
-        violations.retain(|violation| violation.enforced || !before.contains(&key(violation)));
+
+        let before = std::mem::replace(reported, violations.iter().map(Violation::key).collect());
+        violations.retain(|violation| violation.enforced || !before.contains(&violation.key()));
         self.deny(violations);
     }
 

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+pub mod net;
+
 use std::{
     ffi::{c_int, c_void},
     fs::File,

@@ -32,6 +32,8 @@ pub fn offsets(btf: &[u8]) -> Result<Offsets> {
         sb_dev: at("super_block", "s_dev")?,
         socket_sk: at("socket", "sk")?,
         socket_type: at("socket", "type")?,
+        socket_file: at("socket", "file")?,
+        sock_socket: at("sock", "sk_socket")?,
         sock_family: at("sock", "__sk_common")? + at("sock_common", "skc_family")?,
         mm_arg_start: at("mm_struct", "arg_start")?,
         mm_arg_end: at("mm_struct", "arg_end")?,

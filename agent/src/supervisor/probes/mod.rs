@@ -1,5 +1,8 @@
 //! Loads the kernel programs, and reads and writes their maps.
 
+mod btf;
+mod network;
+
 use std::{
     collections::HashMap as Table,
     fs::{self, File},
@@ -18,11 +21,12 @@ use aya::{
 use aya_log::EbpfLogger;
 use mcpward_common::{Channel, Inode, NameHash, Settings, lapse, suspect};
 
-use super::{btf, scope::Scope};
+use self::network::Network;
+use super::scope::Scope;
 use crate::{lock, protocol::Gates};
 
 /// Built from agent-ebpf by `cargo xtask ebpf`.
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../probes.o");
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../probes.o");
 
 const PROGRAMS: [(&str, &str); 2] =
     [("on_syscall_exit", "sys_exit"), ("on_exec", "sched_process_exec")];
@@ -35,11 +39,16 @@ pub struct Probes {
     channels: Mutex<HashMap<MapData, Inode, Channel>>,
     lapses: PerCpuArray<MapData, u64>,
     pub held: Mutex<HashMap<MapData, u32, u64>>,
+    pub network: Network,
+    /// The scope, or the root of the hierarchy.
+    pub cgroup: File,
+    worker: u32,
 }
 
 pub struct Rings {
     pub launches: RingBuf<MapData>,
     pub holds: RingBuf<MapData>,
+    pub withheld: RingBuf<MapData>,
     pub log: EbpfLogger<&'static dyn log::Log>,
 }
 
@@ -49,7 +58,7 @@ fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Resul
 
 impl Probes {
     /// Loads the programs. They do nothing until [`Self::attach`].
-    pub fn load(scope: &Scope) -> Result<(Self, Rings)> {
+    pub fn load(scope: &Scope, worker: u32) -> Result<(Self, Rings)> {
         const BTF: &str = "/sys/kernel/btf/vmlinux";
         let raw = fs::read(BTF).with_context(|| format!("cannot read {BTF}; the kernel needs CONFIG_DEBUG_INFO_BTF, and /sys must be mounted"))?;
         let offsets = btf::offsets(&raw)?;
@@ -70,17 +79,20 @@ impl Probes {
                 )
             })?;
         }
-        if let Scope::Cgroup(cgroup) = scope {
+        network::load(&mut ebpf)?;
+        let cgroup = File::open(scope.folder()?)?;
+        if host_wide == 0 {
             let mut array = CgroupArray::try_from(
                 ebpf.map_mut("SCOPE").context("the probes have no map SCOPE")?,
             )?;
             array
-                .set(0, File::open(&cgroup.folder)?, 0)
+                .set(0, cgroup.try_clone()?, 0)
                 .context("the kernel refused the cgroup as a scope")?;
         }
         let rings = Rings {
             launches: take(&mut ebpf, "LAUNCHES")?,
             holds: take(&mut ebpf, "HOLDS")?,
+            withheld: take(&mut ebpf, "WITHHELD")?,
             log: EbpfLogger::init(&mut ebpf)?,
         };
         let probes = Self {
@@ -89,6 +101,9 @@ impl Probes {
             channels: Mutex::new(take(&mut ebpf, "CHANNELS")?),
             held: Mutex::new(take(&mut ebpf, "HELD")?),
             lapses: take(&mut ebpf, "LAPSES")?,
+            network: Network::take(&mut ebpf)?,
+            cgroup,
+            worker,
             programs: Mutex::new(Some(ebpf)),
         };
         Ok((probes, rings))
@@ -102,7 +117,7 @@ impl Probes {
                 .attach()
                 .with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?;
         }
-        Ok(())
+        network::attach(ebpf, &self.cgroup)
     }
 
     pub fn detach(&self) {
@@ -128,6 +143,8 @@ impl Probes {
         let settings = Settings {
             enforcing: gates.enforcing.into(),
             hold_every_channel: gates.digests.into(),
+            tls: self.network.name_hosts(gates),
+            worker: self.worker,
         };
         lock(&self.settings).set(0, settings, 0)?;
         let mut suspects = lock(&self.suspects);

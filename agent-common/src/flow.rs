@@ -1,0 +1,167 @@
+//! Map entries and ring records of the two network gates.
+
+use core::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use bytemuck::{Pod, Zeroable};
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Address {
+    /// In network order. An IPv4 address is mapped into IPv6.
+    pub ip: [u32; 4],
+    pub port: u32,
+}
+
+impl Address {
+    pub const MAPPED: u32 = 0xffff_u32.to_be();
+
+    #[inline(always)]
+    pub fn is_v4(&self) -> bool {
+        self.ip[0] | self.ip[1] == 0 && self.ip[2] == Self::MAPPED
+    }
+
+    /// Its key in the `HOSTS` map, for TLS without a server name.
+    #[inline(always)]
+    pub fn host_key(&self) -> u64 {
+        let half = |index: usize| u64::from(self.ip[index]) << 32 | u64::from(self.ip[index + 1]);
+        half(0).wrapping_mul(0x100_0000_01b3) ^ half(2)
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        let ip = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self { ip: bytemuck::cast(ip.octets()), port: address.port().into() }
+    }
+}
+
+impl From<Address> for SocketAddr {
+    fn from(address: Address) -> Self {
+        let ip = Ipv6Addr::from(bytemuck::cast::<_, [u8; 16]>(address.ip));
+        Self::new(ip.to_canonical(), address.port as u16)
+    }
+}
+
+/// Who made a connection, and to where. The upstream socket is made from this alone.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Origin {
+    pub cgroup: u64,
+    /// The network namespace's cookie.
+    pub network: u64,
+    pub destination: Address,
+    /// Zero for a socket that was accepted, or that is older than the agent.
+    pub pid: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub mark: u32,
+    /// The interface that the socket is bound to, or zero.
+    pub device: u32,
+}
+
+/// The gates' state for one TCP socket.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Flow {
+    pub origin: Origin,
+    /// When the payload at `next` was first withheld, in nanoseconds since boot, or zero.
+    pub since: u64,
+    /// One of [`stage`].
+    pub stage: u32,
+    /// The sequence number at which the next look begins.
+    pub next: u32,
+    /// Non-zero once a `CONNECT` has passed, which a takeover could not repeat.
+    pub tunnelled: u32,
+    pub padding: u32,
+}
+
+pub mod stage {
+    /// Where the next request begins is not known, so the start of each packet is looked at.
+    pub const ADRIFT: u32 = 0;
+    /// Nothing was sent yet, on the connection or in its tunnel.
+    pub const FRESH: u32 = 1;
+    /// Between HTTP/1 requests.
+    pub const HTTP: u32 = 2;
+    /// An HTTP/2 preface waits for the first request to join it.
+    pub const PAUSED: u32 = 3;
+    pub const HTTP2: u32 = 4;
+    /// Nothing passes until the supervisor has acted.
+    pub const WITHHELD: u32 = 5;
+    /// The supervisor lets the withheld payload go.
+    pub const RELEASED: u32 = 6;
+    /// The connect gate has sent it to the relay, and its SYN is next.
+    pub const REDIRECTED: u32 = 7;
+    /// From here on, no packet is looked at.
+    pub const DONE: u32 = 8;
+    pub const RELAYED: u32 = 9;
+    /// The agent's own socket to a server.
+    pub const UPSTREAM: u32 = 10;
+}
+
+/// How long an HTTP/2 preface waits.
+pub const PAUSE_NS: u64 = 25_000_000;
+
+/// A payload that the first-send gate did not let out.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Withheld {
+    pub origin: Origin,
+    pub inode: u64,
+    /// One of [`reason`].
+    pub reason: u64,
+}
+
+pub mod reason {
+    /// It is MCP, or is for a host that the policy names.
+    pub const CERTAIN: u64 = 0;
+    /// Only the relay can tell.
+    pub const POSSIBLE: u64 = 1;
+    /// It is MCP, at a point where the connection can no longer be taken over.
+    pub const LATE: u64 = 2;
+    /// See [`super::stage::PAUSED`].
+    pub const PAUSE: u64 = 3;
+}
+
+/// Keys the `ENDPOINTS` map, whose value is the relay's port in that namespace.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Endpoint {
+    pub network: u64,
+    pub destination: Address,
+    pub uid: u32,
+}
+
+/// Keys the `ARRIVALS` map: a connection that is on its way to the relay.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Arrival {
+    pub network: u64,
+    pub source: Address,
+    pub relay_port: u32,
+}
+
+/// FNV-1a of a host name, in any letter case and from its last byte to its first, so that one pass
+/// gives the key of each suffix. It keys the `HOSTS` map.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct HostHash(pub u64);
+
+impl HostHash {
+    pub const START: Self = Self(0xcbf2_9ce4_8422_2325);
+
+    #[inline(always)]
+    #[must_use]
+    pub fn step(self, byte: u8) -> Self {
+        Self((self.0 ^ u64::from(byte | 0x20)).wrapping_mul(0x100_0000_01b3))
+    }
+
+    /// A leading dot stands for every name below.
+    pub fn of(host: &str) -> u64 {
+        host.bytes().rev().fold(Self::START, Self::step).0
+    }
+}
+
+const _: () = assert!(size_of::<Flow>() == 80 && size_of::<Withheld>() == 72);

@@ -1,0 +1,228 @@
+//! An outgoing TCP packet, and the scans that run over its payload.
+
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_SK_STORAGE_GET_F_CREATE, bpf_sock},
+    btf_maps::SkStorage,
+    helpers::generated,
+    macros::btf_map,
+};
+use mcpward_common::{
+    flow::HostHash,
+    request_scan::{RequestScan, Verdict},
+};
+
+use crate::{
+    connect_gate::field,
+    kernel::{self, offset, opaque, repeat},
+    maps::{HOSTS, storage},
+};
+
+const CHUNK: usize = 128;
+/// Bytes of one packet that are scanned for HTTP/1 requests, and for HTTP/2 frames.
+const REQUEST_BYTES: usize = 32 * 1024;
+const FRAME_BYTES: usize = 2048;
+const MAX_HOST_BYTES: u32 = 255;
+
+/// Per socket, whose lock is held. A cgroup program can interrupt itself, so per CPU would not do.
+#[repr(C)]
+pub struct Scratch {
+    pub request: RequestScan,
+    host: HostHash,
+    socket: u64,
+    /// Where in the payload the request being scanned begins.
+    pub start: u32,
+    position: u32,
+    /// The part of the payload that `chunk` holds.
+    chunk_start: u32,
+    chunk_end: u32,
+    is_named: u32,
+    padding: u32,
+    chunk: [u8; CHUNK],
+}
+
+#[btf_map]
+static SEND_SCRATCH: SkStorage<Scratch> = SkStorage::new();
+
+#[derive(Clone, Copy)]
+pub struct Packet {
+    pub buffer: *mut __sk_buff,
+    pub socket: *mut bpf_sock,
+    /// Where the TCP header is, and then the payload.
+    pub header: u32,
+    payload: u32,
+    pub length: u32,
+    /// Of the payload's first byte.
+    pub sequence: u32,
+    pub is_syn: bool,
+    /// The sender has nothing queued behind it.
+    pub is_pushed: bool,
+}
+
+#[inline(always)]
+pub fn load<T: Default>(buffer: *mut __sk_buff, offset: u32) -> Option<T> {
+    let mut value = T::default();
+    // SAFETY: the helper checks the offset and writes `value` alone, which is always integers.
+    let failed = unsafe {
+        generated::bpf_skb_load_bytes(
+            buffer.cast(),
+            offset,
+            (&raw mut value).cast(),
+            size_of::<T>() as u32,
+        )
+    };
+    (failed == 0).then_some(value)
+}
+
+impl Packet {
+    #[inline(always)]
+    pub fn parse(buffer: *mut __sk_buff, socket: *mut bpf_sock) -> Option<Self> {
+        const SYN: u32 = 1 << 17;
+        const PUSH: u32 = 1 << 19;
+        let first: u8 = load(buffer, 0)?;
+        let header = if first >> 4 == 4 { u32::from(first & 15) * 4 } else { 40 };
+        let [_ports, sequence, _acknowledged, flags]: [u32; 4] = load(buffer, header)?;
+        let flags = u32::from_be(flags);
+        let payload = header + (flags >> 28) * 4;
+        // SAFETY: the kernel passes a valid context.
+        let length = unsafe { field!((*buffer).len) }.checked_sub(payload)?;
+        let is_syn = flags & SYN != 0;
+        let sequence = u32::from_be(sequence).wrapping_add(is_syn.into());
+        Some(Self {
+            buffer,
+            socket,
+            header,
+            payload,
+            length,
+            sequence,
+            is_syn,
+            is_pushed: flags & PUSH != 0,
+        })
+    }
+
+    #[inline(always)]
+    pub fn read<T: Default>(&self, offset: u32) -> Option<T> {
+        load(self.buffer, self.payload + offset)
+    }
+
+    #[inline(always)]
+    pub fn scanner(self, start: u32) -> Option<Scanner> {
+        let scratch = storage(&SEND_SCRATCH, self.socket, BPF_SK_STORAGE_GET_F_CREATE)?;
+        scratch.request = RequestScan::default();
+        (scratch.start, scratch.position, scratch.chunk_end) = (start, start, 0);
+        Some(Scanner { packet: self, scratch })
+    }
+}
+
+pub struct Scanner {
+    pub packet: Packet,
+    pub scratch: &'static mut Scratch,
+}
+
+impl Scanner {
+    /// The verdict on the last request that begins in the packet, or on the first that stands out.
+    #[inline(always)]
+    pub fn requests(&mut self) -> Verdict {
+        repeat(REQUEST_BYTES, self, request_byte);
+        self.scratch.request.verdict()
+    }
+
+    #[inline(always)]
+    pub fn frames(&mut self) -> Verdict {
+        self.scratch.position = self.scratch.start;
+        self.scratch.chunk_end = 0;
+        repeat(FRAME_BYTES, self, frame_byte);
+        self.scratch.request.verdict_on_frames()
+    }
+
+    /// Whether the host whose name is at this place in the payload is in `HOSTS`.
+    #[inline(always)]
+    pub fn is_named(&mut self, start: u32, length: u32) -> bool {
+        let scratch = &mut *self.scratch;
+        (scratch.host, scratch.position, scratch.is_named) = (HostHash::START, start + length, 0);
+        repeat(length.min(MAX_HOST_BYTES) as usize, self, host_byte);
+        self.scratch.is_named != 0 || HOSTS.get_ptr(self.scratch.host.0).is_some()
+    }
+
+    /// The socket's inode, by which the supervisor finds it among a process's descriptors.
+    #[inline(always)]
+    pub fn inode(&mut self) -> Option<u64> {
+        // SAFETY: a live integer. The verifier allows arithmetic on the pointer only after it has
+        // been through a map.
+        let socket = unsafe {
+            (&raw mut self.scratch.socket).write_volatile(self.packet.socket as u64);
+            field!(self.scratch.socket)
+        };
+        let file =
+            kernel::member(kernel::member(socket, offset!(sock_socket))?, offset!(socket_file))?;
+        kernel::member(kernel::member(file, offset!(file_inode))?, offset!(inode_ino))
+    }
+
+    #[inline(always)]
+    fn next_byte(&mut self) -> Option<u8> {
+        let (packet, scratch) = (&self.packet, &mut *self.scratch);
+        let position = scratch.position;
+        if position >= scratch.chunk_end {
+            let after_first = packet.length.checked_sub(position + 1)? as usize;
+            let size = (opaque(after_first.min(CHUNK - 1)) % CHUNK + 1) as u32;
+            // SAFETY: `size` is within `chunk`, and the helper checks the offset.
+            if unsafe {
+                generated::bpf_skb_load_bytes(
+                    packet.buffer.cast(),
+                    packet.payload + position,
+                    scratch.chunk.as_mut_ptr().cast(),
+                    size,
+                )
+            } != 0
+            {
+                return None;
+            }
+            (scratch.chunk_start, scratch.chunk_end) = (position, position + size);
+        }
+        scratch.position = position + 1;
+        Some(scratch.chunk[position.wrapping_sub(scratch.chunk_start) as usize % CHUNK])
+    }
+}
+
+extern "C" fn request_byte(_: u32, scanner: &mut &mut Scanner) -> i64 {
+    let Some(byte) = scanner.next_byte() else {
+        return 1;
+    };
+    let scratch = &mut *scanner.scratch;
+    if scratch.request.step(byte) {
+        return 0;
+    }
+    match scratch.request.verdict() {
+        // Pipelining.
+        Verdict::Pass { size } if size != 0 && scratch.start + size < scanner.packet.length => {
+            scratch.start += size;
+            scratch.position = scratch.start;
+            scratch.request = RequestScan::default();
+            0
+        }
+        _ => 1,
+    }
+}
+
+extern "C" fn frame_byte(_: u32, scanner: &mut &mut Scanner) -> i64 {
+    let Some(byte) = scanner.next_byte() else {
+        return 1;
+    };
+    scanner.scratch.request.step_in_frames(byte);
+    0
+}
+
+extern "C" fn host_byte(index: u32, scanner: &mut &mut Scanner) -> i64 {
+    scanner.scratch.position -= 1;
+    let Some(byte) = scanner.packet.read::<u8>(scanner.scratch.position) else {
+        return 1;
+    };
+    let scratch = &mut *scanner.scratch;
+    // A trailing dot is no part of the name.
+    if byte != b'.' || index != 0 {
+        scratch.host = scratch.host.step(byte);
+    }
+    if byte == b'.' && HOSTS.get_ptr(scratch.host.0).is_some() {
+        scratch.is_named = 1;
+    }
+    0
+}

@@ -1,0 +1,205 @@
+//! Withholds a client's payload if it could be MCP, or opens TLS to a host that the policy names.
+//!
+//! TCP keeps what is dropped here as unsent, and offers it again with whatever is written next.
+
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_SK_STORAGE_GET_F_CREATE},
+    helpers::generated,
+};
+use mcpward_common::{
+    flow::{Address, Arrival, Flow, Origin, PAUSE_NS, Withheld, reason, stage},
+    hello::{self, Hello},
+    lapse,
+    request_scan::Verdict,
+    tls,
+};
+
+use crate::{
+    connect_gate::{IPPROTO_TCP, field},
+    hold::now,
+    maps::{ARRIVALS, FLOWS, HOSTS, WITHHELD, count_lapse, settings, storage},
+    packet::{Packet, Scanner, load},
+};
+
+/// How long a head waits for its body. TCP offers it again after 200 ms at the earliest.
+const BODY_WAIT_NS: u64 = 150_000_000;
+/// While nothing enforces, a payload that the supervisor has not dealt with goes after this long.
+const OBSERVER_PATIENCE_NS: u64 = 2_000_000_000;
+/// A larger HTTP/2 packet is bulk data.
+const MAX_FRAMES_PACKET: u32 = 32 * 1024;
+
+enum Action {
+    /// With the new stage, and the payload's offset for the next look.
+    Pass(u32, u32),
+    Wait,
+    Withhold(u64),
+}
+
+/// `Some` drops the packet.
+#[inline(always)]
+pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
+    // SAFETY: the kernel passes a valid context, and each pointer is tested before it is used.
+    let socket = unsafe {
+        let common = core::ptr::NonNull::new(field!((*buffer).__bindgen_anon_2.sk))?;
+        let socket = core::ptr::NonNull::new(generated::bpf_sk_fullsock(common.as_ptr()))?.as_ptr();
+        (field!((*socket).protocol) == IPPROTO_TCP).then_some(socket)?
+    };
+    let known = storage(&FLOWS, socket, 0);
+    if known.as_ref().is_some_and(|flow| flow.stage >= stage::DONE) {
+        return None;
+    }
+    let packet = Packet::parse(buffer, socket)?;
+    let flow = match known {
+        Some(flow) => flow,
+        // A socket that is older than the agent. Or a server's, which the supervisor will see.
+        None if matches!(&packet.read::<[u8; 4]>(0)?, b"POST" | b"GET ") => {
+            let flow = storage(&FLOWS, socket, BPF_SK_STORAGE_GET_F_CREATE)?;
+            flow.next = packet.sequence;
+            flow
+        }
+        None => return None,
+    };
+    if flow.stage == stage::REDIRECTED {
+        announce(&packet, flow);
+        return None;
+    }
+    if packet.is_syn {
+        flow.next = packet.sequence;
+    }
+    let start = (flow.next.wrapping_sub(packet.sequence) as i32).max(0) as u32;
+    if start >= packet.length {
+        return None;
+    }
+    let mut scanner = packet.scanner(start)?;
+    let waited = if flow.since == 0 { 0 } else { now() - flow.since };
+    match decide(&mut scanner, flow, waited) {
+        Action::Pass(stage, next) => {
+            (flow.stage, flow.next, flow.since) = (stage, packet.sequence.wrapping_add(next), 0);
+            return None;
+        }
+        // TCP Fast Open sends the data again once it is connected.
+        _ if packet.is_syn => return Some(()),
+        Action::Wait => {}
+        Action::Withhold(reason) => report(&mut scanner, flow, reason)?,
+    }
+    if flow.since == 0 {
+        flow.since = now();
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn decide(scanner: &mut Scanner, flow: &mut Flow, waited: u64) -> Action {
+    let (length, start) = (scanner.packet.length, scanner.scratch.start);
+    // A takeover starts the connection afresh, so nothing may be half sent.
+    let is_whole = flow.tunnelled == 0 && start == 0;
+    let verdict = match flow.stage {
+        stage::WITHHELD if settings().enforcing != 0 || waited < OBSERVER_PATIENCE_NS => {
+            return Action::Wait;
+        }
+        stage::WITHHELD | stage::RELEASED => return Action::Pass(stage::ADRIFT, length),
+        stage::HTTP2 if length > MAX_FRAMES_PACKET => return Action::Pass(stage::HTTP2, length),
+        stage::PAUSED | stage::HTTP2 => Verdict::Http2,
+        stage::FRESH => opening_tls(scanner, flow).unwrap_or_else(|| scanner.requests()),
+        _ => scanner.requests(),
+    };
+    let at = scanner.scratch.start;
+    match verdict {
+        Verdict::Foreign if flow.stage == stage::FRESH => Action::Pass(stage::DONE, length),
+        Verdict::Pass { size: size @ 1.. } => Action::Pass(stage::HTTP, at + size),
+        Verdict::Http2 => {
+            let is_opening = is_whole && matches!(flow.stage, stage::FRESH | stage::PAUSED);
+            match scanner.frames() {
+                Verdict::Foreign => Action::Pass(stage::DONE, length),
+                Verdict::Certain => {
+                    Action::Withhold(if is_opening { reason::CERTAIN } else { reason::LATE })
+                }
+                _ if !is_opening || waited >= PAUSE_NS => Action::Pass(stage::HTTP2, length),
+                _ if flow.stage == stage::PAUSED => Action::Wait,
+                _ => Action::Withhold(reason::PAUSE),
+            }
+        }
+        Verdict::Certain => Action::Withhold(if is_whole { reason::CERTAIN } else { reason::LATE }),
+        Verdict::Tunnel { host_end } => {
+            const HOST_START: u32 = "CONNECT ".len() as u32;
+            let next = at + scanner.scratch.request.head_length();
+            if settings().tls == tls::ALL
+                || scanner.is_named(at + HOST_START, host_end.saturating_sub(HOST_START))
+            {
+                return Action::Withhold(reason::CERTAIN);
+            }
+            flow.tunnelled = 1;
+            Action::Pass(stage::FRESH, next)
+        }
+        Verdict::Unfinished if is_whole && scanner.packet.is_pushed && waited < BODY_WAIT_NS => {
+            Action::Wait
+        }
+        Verdict::Unfinished | Verdict::Possible if is_whole => Action::Withhold(reason::POSSIBLE),
+        _ => Action::Pass(stage::ADRIFT, length),
+    }
+}
+
+/// `None` if the payload is no ClientHello.
+#[inline(always)]
+fn opening_tls(scanner: &mut Scanner, flow: &Flow) -> Option<Verdict> {
+    let (packet, start, wanted) = (scanner.packet, scanner.scratch.start, settings().tls);
+    if packet.read::<u8>(start) != Some(0x16) {
+        return None;
+    } else if wanted == tls::NONE {
+        return Some(Verdict::Foreign);
+    }
+    let is_named = match hello::look(|offset| packet.read(start + offset)) {
+        Hello::Other => false,
+        _ if wanted == tls::ALL => true,
+        Hello::Unclear => return Some(Verdict::Possible),
+        Hello::Nameless => HOSTS.get_ptr(flow.origin.destination.host_key()).is_some(),
+        Hello::Name { start: name, length } => scanner.is_named(start + name, length),
+    };
+    Some(if is_named { Verdict::Certain } else { Verdict::Foreign })
+}
+
+/// `None` lets the packet go.
+#[inline(always)]
+fn report(scanner: &mut Scanner, flow: &mut Flow, reason: u64) -> Option<()> {
+    let record = Withheld {
+        origin: origin(&scanner.packet, flow),
+        inode: scanner.inode().unwrap_or(0),
+        reason,
+    };
+    if WITHHELD.output::<Withheld>(&record, 0).is_err() {
+        // It is reported when TCP offers it again.
+        count_lapse(lapse::SEND_LOST);
+        return (settings().enforcing != 0 && reason != reason::PAUSE).then_some(());
+    }
+    flow.stage = if reason == reason::PAUSE { stage::PAUSED } else { stage::WITHHELD };
+    Some(())
+}
+
+#[inline(always)]
+fn origin(packet: &Packet, flow: &Flow) -> Origin {
+    // SAFETY: the kernel passes a valid context, and the socket was tested.
+    unsafe {
+        Origin {
+            cgroup: generated::bpf_skb_cgroup_id(packet.buffer),
+            uid: generated::bpf_get_socket_uid(packet.buffer),
+            mark: field!((*packet.socket).mark),
+            device: field!((*packet.socket).bound_dev_if),
+            ..flow.origin
+        }
+    }
+}
+
+/// Leaves the record without which the relay refuses a connection.
+#[inline(always)]
+fn announce(packet: &Packet, flow: &mut Flow) -> Option<()> {
+    flow.stage = stage::RELAYED;
+    let ip = match flow.origin.destination.is_v4() {
+        true => [0, 0, Address::MAPPED, load(packet.buffer, 12)?],
+        false => load(packet.buffer, 8)?,
+    };
+    let [source, relay]: [u16; 2] = load(packet.buffer, packet.header)?;
+    let source = Address { ip, port: u16::from_be(source).into() };
+    let arrival =
+        Arrival { network: flow.origin.network, source, relay_port: u16::from_be(relay).into() };
+    ARRIVALS.insert(arrival, origin(packet, flow), 0).ok()
+}

@@ -1,0 +1,60 @@
+//! MCP over HTTP: where a server is, which requests are MCP, and event streams.
+
+mod location;
+pub(crate) mod mirrors;
+mod recognise;
+pub mod sse;
+
+pub(crate) use location::UrlPattern;
+pub use location::{HostPattern, Location};
+pub use recognise::{
+    SESSION_ID, accepts_events, is_event_stream, is_mcp, may_be_json, opens_a_session,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Transport {
+    Streamable,
+    /// HTTP+SSE, of revision 2024-11-05.
+    LegacySse,
+    /// TLS that is not terminated. Only the host is known.
+    Opaque,
+}
+
+/// A server that is reached over the network.
+#[derive(Clone, Debug)]
+pub struct Remote {
+    pub url: Location,
+    /// Another URL that the request could be taken for. It can deny and never admit.
+    pub alias: Option<Location>,
+    pub transport: Transport,
+    pub encrypted: bool,
+    pub authenticated: bool,
+}
+
+impl Remote {
+    pub fn opaque(url: Location) -> Self {
+        Self {
+            encrypted: url.tls,
+            url,
+            alias: None,
+            transport: Transport::Opaque,
+            authenticated: false,
+        }
+    }
+
+    pub(crate) fn is_covered_by(&self, pattern: &UrlPattern) -> bool {
+        [&self.url].into_iter().chain(&self.alias).any(|url| pattern.covers(url))
+    }
+}
+
+/// What to do with a TLS connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TlsPlan {
+    Terminate,
+    /// It serves MCP, and only connection rules apply.
+    Opaque,
+    /// The policy does not name it.
+    Unknown,
+    /// The policy says that it does not serve MCP.
+    Ignore,
+}

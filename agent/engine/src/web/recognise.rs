@@ -1,0 +1,98 @@
+//! Tells MCP from the other requests that reach the relay.
+
+use http::{HeaderMap, HeaderName, header};
+
+use crate::{
+    json::Skimmer,
+    mcp::{Sniff, bare, opens_like_a_message, sniff_document},
+};
+
+pub const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
+pub(super) const METHOD: HeaderName = HeaderName::from_static("mcp-method");
+const VERSION: HeaderName = HeaderName::from_static("mcp-protocol-version");
+
+fn mentions(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
+    let has = |value: &[u8]| {
+        value.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
+    };
+    headers.get_all(name).iter().any(|value| has(value.as_bytes()))
+}
+
+pub fn accepts_events(request: &HeaderMap) -> bool {
+    mentions(request, header::ACCEPT, "text/event-stream")
+}
+
+pub fn is_event_stream(response: &HeaderMap) -> bool {
+    mentions(response, header::CONTENT_TYPE, "text/event-stream")
+}
+
+/// Whether a body that starts so has to be read to its end before [`is_mcp`] can tell.
+pub fn may_be_json(start: &[u8]) -> bool {
+    matches!(bare(start), [] | [b'{' | b'[' | 0xef | 0xfe | 0xff | 0, ..])
+}
+
+/// `body` is decoded. `is_known` says that the URL has served MCP before.
+pub fn is_mcp(headers: &HeaderMap, body: &[u8], is_known: bool) -> bool {
+    // OAuth's discovery requests carry the version too.
+    let hinted = is_known || headers.contains_key(VERSION);
+    if headers.contains_key(SESSION_ID) || headers.contains_key(METHOD) {
+        true
+    } else if body.is_empty() {
+        hinted && accepts_events(headers)
+    } else if opens_like_a_message(body) && body.get(1) != Some(&0) {
+        is_known
+            || sniff_document(body) == Sniff::Mcp
+            || (hinted && Skimmer::over(body).glimpses.iter().any(|glimpse| glimpse.has_version))
+    } else {
+        // JSON in UTF-16, which some servers take.
+        accepts_events(headers)
+            && mentions(headers, header::CONTENT_TYPE, "json")
+            && body.iter().take(4).any(|&byte| byte == 0)
+    }
+}
+
+/// Whether the body is an `initialize` request.
+pub fn opens_a_session(body: &[u8]) -> bool {
+    const LONGEST: usize = 64 * 1024;
+    let may = body.len() < LONGEST && memchr::memmem::find(body, b"\"initialize\"").is_some();
+    may && Skimmer::over(body).glimpses.iter().any(|glimpse| glimpse.methods == ["initialize"])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn recognised(header: Option<(&'static str, &str)>, body: &str, is_known: bool) -> bool {
+        let headers = header
+            .into_iter()
+            .map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap()))
+            .collect();
+        is_mcp(&headers, body.as_bytes(), is_known)
+    }
+
+    #[test]
+    fn the_body_or_a_header_tells() {
+        let ping = r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#;
+        assert!(recognised(
+            None,
+            "\u{feff}{\r\n \"id\": 1,\r\n \"method\": \"tools/call\"\r\n}",
+            false
+        ));
+        assert!(recognised(Some(("mcp-session-id", "a")), "", false));
+        assert!(recognised(Some(("accept", "Text/Event-Stream")), "", true));
+        assert!(
+            recognised(None, ping, true)
+                && recognised(Some(("mcp-protocol-version", "1")), ping, false)
+        );
+    }
+
+    #[test]
+    fn neighbours_and_oauth_are_not_mcp() {
+        assert!(!recognised(None, r#"{"jsonrpc":"2.0","id":1,"method":"tasks/get"}"#, false));
+        assert!(!recognised(None, r#"{"logged":{"method":"tools/call"}}"#, false));
+        assert!(!recognised(Some(("accept", "text/event-stream")), "", false));
+        for body in ["", "grant_type=authorization_code", r#"{"client_name":"a"}"#] {
+            assert!(!recognised(Some(("mcp-protocol-version", "1")), body, false), "{body}");
+        }
+    }
+}

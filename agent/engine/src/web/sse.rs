@@ -1,0 +1,213 @@
+//! Cuts a stream of server-sent events into blocks, keeping every byte.
+
+use bytes::{Bytes, BytesMut};
+
+/// An event with the blank line that ends it, or a comment that stands alone.
+#[derive(Debug)]
+pub struct Block {
+    pub raw: Bytes,
+    /// Parsers may differ on it: a line ends in a lone carriage return, or is of no known kind.
+    pub is_ambiguous: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Framer {
+    buffer: BytesMut,
+    /// Where in `buffer` the unfinished line starts, and how far it is known to go on.
+    line_start: usize,
+    searched: usize,
+    /// The last line ended with the last byte so far, a carriage return.
+    after_return: bool,
+    is_ambiguous: bool,
+}
+
+fn field(line: &[u8]) -> (&[u8], &[u8]) {
+    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+    let (name, rest) = line.split_at(memchr::memchr(b':', line).unwrap_or(line.len()));
+    let value = rest.get(1..).unwrap_or_default();
+    (name, value.strip_prefix(b" ").unwrap_or(value))
+}
+
+fn is_known(name: &[u8]) -> bool {
+    matches!(name, b"" | b"data" | b"event" | b"id" | b"retry")
+}
+
+impl Framer {
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    pub fn buffered(&self) -> usize {
+        self.buffer.len()
+    }
+
+    pub fn next_block(&mut self) -> Option<Block> {
+        loop {
+            if self.after_return {
+                let follows = *self.buffer.get(self.line_start)? == b'\n';
+                self.after_return = false;
+                self.is_ambiguous |= !follows && self.line_start > 0;
+                self.line_start += usize::from(follows);
+                self.searched = self.line_start;
+                if follows && self.line_start == 1 {
+                    // The rest of the last block's ending, which its reader may be waiting for.
+                    return Some(self.take(1));
+                }
+            }
+            let Some(offset) = memchr::memchr2(b'\n', b'\r', &self.buffer[self.searched..]) else {
+                self.searched = self.buffer.len();
+                return None;
+            };
+            let end = self.searched + offset;
+            let mut next = end + 1;
+            match self.buffer[end..] {
+                [b'\r'] => self.after_return = true,
+                [b'\r', b'\n', ..] => next += 1,
+                [b'\r', ..] => self.is_ambiguous = true,
+                _ => {}
+            }
+            let line = &self.buffer[self.line_start..end];
+            self.is_ambiguous |= !is_known(field(line).0);
+            if line.is_empty()
+                || (self.line_start == 0 && line.starts_with(b":") && !self.after_return)
+            {
+                return Some(self.take(next));
+            }
+            (self.line_start, self.searched) = (next, next);
+        }
+    }
+
+    /// What is left when the stream ends. Some clients act on an unfinished event.
+    pub fn rest(&mut self) -> Block {
+        let last = &self.buffer[self.line_start..];
+        self.is_ambiguous |= !is_known(field(last).0);
+        self.take(self.buffer.len())
+    }
+
+    fn take(&mut self, length: usize) -> Block {
+        (self.line_start, self.searched) = (0, 0);
+        let raw = self.buffer.split_to(length).freeze();
+        if self.buffer.is_empty() {
+            // An idle stream should not go on owning the space of its largest event.
+            self.buffer = BytesMut::new();
+        }
+        Block { raw, is_ambiguous: std::mem::take(&mut self.is_ambiguous) }
+    }
+}
+
+impl Block {
+    fn fields(&self) -> impl Iterator<Item = (&[u8], &[u8], &[u8])> {
+        let ends = memchr::memchr2_iter(b'\n', b'\r', &self.raw).chain([self.raw.len()]);
+        let lines =
+            ends.scan(0, |start, end| Some(&self.raw[std::mem::replace(start, end + 1)..end]));
+        lines.filter(|line| !line.is_empty()).map(|line| (field(line).0, field(line).1, line))
+    }
+
+    pub fn is_endpoint(&self) -> bool {
+        self.fields()
+            .filter(|(name, ..)| *name == b"event")
+            .last()
+            .is_some_and(|(_, value, _)| value.trim_ascii() == b"endpoint")
+    }
+
+    pub fn data(&self) -> Bytes {
+        let parts: Vec<_> = self
+            .fields()
+            .filter(|(name, ..)| *name == b"data")
+            .map(|(_, value, _)| value)
+            .collect();
+        match parts[..] {
+            [only] => self.raw.slice_ref(only),
+            _ => parts.join(&b'\n').into(),
+        }
+    }
+
+    /// The block in plain form with other data, or none. Its id stays, so that resuming works.
+    pub fn with_data(&self, data: Option<&[u8]>) -> Bytes {
+        let is_kept =
+            |name: &[u8]| is_known(name) && name != b"data" && (data.is_some() || name != b"event");
+        let mut block = Vec::new();
+        for (.., line) in self.fields().filter(|(name, ..)| is_kept(name)) {
+            block
+                .extend([line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line), b"\n"].concat());
+        }
+        for line in
+            data.into_iter().flat_map(|data| data.trim_ascii_end().split(|&byte| byte == b'\n'))
+        {
+            block.extend([b"data: ", line, b"\n"].concat());
+        }
+        block.push(b'\n');
+        block.into()
+    }
+}
+
+/// One event for each line of JSON-RPC.
+pub fn messages(lines: &[u8]) -> Bytes {
+    let lines = lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+    lines.flat_map(|line| [b"event: message\ndata: ", line, b"\n\n"].concat()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::json::tests::seeded;
+
+    fn blocks(stream: &[u8], chunk: usize) -> Vec<Block> {
+        let (mut framer, mut blocks) = (Framer::default(), Vec::new());
+        for bytes in stream.chunks(chunk) {
+            framer.push(bytes);
+            blocks.extend(std::iter::from_fn(|| framer.next_block()));
+        }
+        blocks.push(framer.rest());
+        blocks
+    }
+
+    /// The data of each event, by the steps of the HTML standard.
+    fn by_the_standard(stream: &str) -> Vec<String> {
+        let text = stream.replace("\r\n", "\n").replace('\r', "\n");
+        let value = |line: &str| {
+            let rest = if line == "data" { "" } else { line.strip_prefix("data:")? };
+            Some(rest.strip_prefix(' ').unwrap_or(rest).to_owned())
+        };
+        let events = text
+            .split("\n\n")
+            .map(|event| event.split('\n').filter_map(value).collect::<Vec<_>>().join("\n"));
+        events.filter(|data| !data.is_empty()).collect()
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn every_cut_gives_the_standards_events_and_all_the_bytes(stream in "((data|data: €|data:a|id: 1|: hi|x)?(\n|\r|\r\n)){0,14}", chunk in 1..20usize) {
+            let blocks = blocks(stream.as_bytes(), chunk);
+            prop_assert_eq!(blocks.iter().flat_map(|block| block.raw.to_vec()).collect::<Vec<_>>(), stream.as_bytes());
+            let data = blocks.iter().map(|block| String::from_utf8(block.data().into()).unwrap());
+            prop_assert_eq!(data.filter(|data| !data.is_empty()).collect::<Vec<_>>(), by_the_standard(&stream));
+        }
+    }
+
+    #[test]
+    fn a_keep_alive_does_not_wait_for_an_event() {
+        let mut framer = Framer::default();
+        framer.push(b": ping\ndata: 1\n");
+        assert_eq!(framer.next_block().unwrap().raw, ": ping\n");
+        assert!(framer.next_block().is_none());
+    }
+
+    #[test]
+    fn what_parsers_differ_on_is_rewritten() {
+        for chunk in [1, 99] {
+            let found = blocks(b"id: 7\ndata: {\"id\":1,\r\"result\":{}}\n\n", chunk);
+            assert!(found[0].is_ambiguous);
+            assert_eq!(found[0].with_data(Some(&found[0].data())), "id: 7\ndata: {\"id\":1,\n\n");
+            assert!(
+                blocks(b"event: a\r\ndata: 1\r\n\r\n", chunk)
+                    .iter()
+                    .all(|block| !block.is_ambiguous)
+            );
+        }
+    }
+}

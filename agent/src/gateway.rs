@@ -1,0 +1,157 @@
+//! `mcpward gateway`: the HTTP relay as a reverse proxy, which needs no privilege.
+
+use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use mcpward_engine::{identity::Identity, web::Location};
+use rustix::process::Signal;
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::{Notify, Semaphore},
+};
+use tokio_rustls::TlsAcceptor;
+
+use crate::{
+    cli::{GatewayFlags, say},
+    events::Trail,
+    policy_files::{self, Invalid, Watcher},
+    process::{child::Signals, raise_open_files},
+    state::State,
+    worker::{
+        http::{self, Conduit, Link, Trust, Web},
+        hub::Hub,
+    },
+};
+
+/// Further clients wait in the listener's backlog.
+const MAX_CONNECTIONS: usize = 10_000;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+struct Door {
+    web: Arc<Web>,
+    tls: Option<TlsAcceptor>,
+    upstream: Location,
+    rewrite_host: bool,
+}
+
+pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) -> Result<()> {
+    let upstream =
+        Location::parse(&options.upstream).map_err(|why| Invalid(format!("--upstream: {why}")))?;
+    if options.upstream.contains(['?', '@']) {
+        return Err(Invalid("--upstream takes no query and no credentials; those that the client sends are passed on".into()).into());
+    }
+    let (watcher, sources) = Watcher::open(policy)?;
+    let policy = policy_files::compile(&sources, observe)?;
+    let tls = options
+        .tls_cert
+        .as_deref()
+        .zip(options.tls_key.as_deref())
+        .map(|(chain, key)| acceptor(chain, key))
+        .transpose()?;
+    raise_open_files();
+    let stop = Arc::new(Notify::new());
+    let stopping = stop.clone();
+    Signals::catch()?.spawn(move |caught| {
+        if matches!(caught.signal, Signal::INT | Signal::TERM | Signal::QUIT) {
+            stopping.notify_one();
+        }
+    })?;
+    let trail = Trail::start(state.open_events(None)?)?;
+    let hub = Hub::new(policy, observe, trail.events.clone());
+    let reloading = hub.clone();
+    watcher.spawn(move |sources| reloading.reload(sources.map_err(|error| error.0)))?;
+    let door = Arc::new(Door {
+        web: Web::new(hub.clone(), Trust::load()?),
+        tls,
+        upstream,
+        rewrite_host: options.rewrite_host,
+    });
+
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().thread_name("relay").enable_all().build()?;
+    runtime.block_on(async {
+        let addresses: Vec<_> = tokio::net::lookup_host(&options.listen)
+            .await
+            .map_err(|error| Invalid(format!("--listen needs an address and a port: {error}")))?
+            .collect();
+        let listener = TcpListener::bind(&addresses[..])
+            .await
+            .with_context(|| format!("cannot listen on {}", options.listen))?;
+        let (scheme, mode) = (
+            if door.tls.is_some() { "https" } else { "http" },
+            if hub.policy().enforces() { "enforcing" } else { "observing" },
+        );
+        say(format_args!(
+            "ready: {mode} on {scheme}://{}; events go to {}",
+            listener.local_addr()?,
+            state.events_place()
+        ));
+        hub.spawn(accept(listener, door.clone()));
+        stop.notified().await;
+        hub.stop().await;
+        anyhow::Ok(())
+    })?;
+    door.web.close();
+    runtime.shutdown_background();
+    Ok(())
+}
+
+async fn accept(listener: TcpListener, door: Arc<Door>) {
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(place) = room.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok((client, peer)) => {
+                let serving = door.clone().serve(client, peer);
+                door.web.hub.spawn(async move {
+                    serving.await;
+                    drop(place);
+                });
+            }
+            // Out of descriptors, most likely.
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+impl Door {
+    async fn serve(self: Arc<Self>, client: TcpStream, peer: SocketAddr) -> Option<()> {
+        // hyper's own time limit starts only with the first byte.
+        tokio::time::timeout(http::GATEWAY_IDLE, client.readable()).await.ok()?.ok()?;
+        let mut client = http::tune(client).ok()?;
+        if let Some(tls) = &self.tls {
+            client = Box::new(
+                tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(client)).await.ok()?.ok()?,
+            );
+        }
+        let link = Link::Gateway {
+            peer: peer.ip().to_canonical(),
+            has_tls: self.tls.is_some(),
+            rewrite_host: self.rewrite_host,
+        };
+        Conduit::new(self.web.clone(), link, Identity::default(), self.upstream.clone())
+            .serve(client)
+            .await;
+        Some(())
+    }
+}
+
+fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
+    let invalid =
+        |path: &Path, why: &dyn std::fmt::Display| Invalid(format!("{}: {why}", path.display()));
+    let certificates = CertificateDer::pem_file_iter(chain)
+        .and_then(Iterator::collect)
+        .map_err(|error| invalid(chain, &error))?;
+    let private = PrivateKeyDer::from_pem_file(key)
+        .map_err(|error| invalid(key, &format!("no private key in PEM: {error}")))?;
+    let builder = ServerConfig::builder_with_provider(http::provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth();
+    let mut config =
+        builder.with_single_cert(certificates, private).map_err(|error| invalid(chain, &error))?;
+    config.alpn_protocols = vec![http::HTTP2.into(), http::HTTP1.into()];
+    Ok(Arc::new(config).into())
+}

@@ -1,0 +1,140 @@
+//! Connections that the network gates hand over.
+
+mod connect_gate;
+mod route;
+pub mod send_gate;
+mod takeover;
+
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use rustix::{process::Signal, thread::LinkNameSpaceType};
+
+use self::{connect_gate::Relays, route::Route};
+use super::Agent;
+use crate::{
+    lock,
+    protocol::{Favour, SessionId, ToWorker},
+};
+
+/// The worker names a connection, and never an address or a process.
+#[derive(Default)]
+pub struct Connections {
+    routes: Mutex<HashMap<SessionId, Arc<Route>>>,
+    relays: Relays,
+}
+
+impl Connections {
+    fn get(&self, id: SessionId) -> Option<Arc<Route>> {
+        lock(&self.routes).get(&id).cloned()
+    }
+
+    pub fn remove(&self, id: SessionId) {
+        lock(&self.routes).remove(&id);
+    }
+}
+
+/// Gives the worker the relay's end of a connection. `first` is what the client had already sent.
+fn hand_over(agent: &Agent, route: Route, client: TcpStream, first: &[u8]) -> io::Result<()> {
+    let id = agent.sessions.next_id();
+    let message = ToWorker::Connection {
+        id,
+        caller: route.identity(),
+        network: route.origin.network,
+        destination: route.destination(),
+    };
+    let stderr = route.stderr();
+    tracing::debug!("relaying process {} to {}", route.origin.pid, route.destination());
+    lock(&agent.connections.routes).insert(id, Arc::new(route));
+    let descriptors: Vec<_> =
+        [client.as_fd()].into_iter().chain(stderr.as_ref().map(AsFd::as_fd)).collect();
+    agent.worker.send(&message, first, &descriptors)
+}
+
+pub fn grant(agent: &Agent, id: u64, connection: SessionId, favour: Favour) {
+    let route = agent
+        .connections
+        .get(connection)
+        .ok_or_else(|| anyhow::anyhow!("the connection has closed"));
+    let granted = route.and_then(|route| match favour {
+        Favour::Dial => {
+            // The client should see for itself, next time, that nothing is there.
+            let socket = route
+                .dial(agent)
+                .inspect_err(|_| agent.connections.relays.forget(agent, &route))?;
+            Ok((Vec::new(), Some(socket)))
+        }
+        Favour::Certificate { host } => {
+            Ok((agent.authority.load()?.issue(&host)?.into_bytes(), None))
+        }
+    });
+    let (error, (bytes, socket)) = granted.map_or_else(
+        |error| (Some(format!("{error:#}")), Default::default()),
+        |goods| (None, goods),
+    );
+    // If the worker is gone, the thread that reads from it acts.
+    let _ = agent.worker.send(
+        &ToWorker::Granted { id, error },
+        &bytes,
+        socket.as_ref().map(AsFd::as_fd).as_slice(),
+    );
+}
+
+/// Sends this user's later connections to the same address straight to the relay.
+pub fn learn(agent: &Arc<Agent>, connection: SessionId) {
+    if let Some(route) = agent.connections.get(connection) {
+        Relays::learn(agent, &route);
+    }
+}
+
+pub fn kill_caller(agent: &Agent, connection: SessionId) {
+    let route = agent.connections.get(connection);
+    let callers = route.iter().filter_map(|route| route.caller.as_ref());
+    callers
+        .filter(|caller| agent.scope.contains(caller))
+        .for_each(|caller| caller.signal(Signal::KILL));
+}
+
+/// A listener on the loopback address that a socket to `destination` can reach.
+fn listen(namespace: &OwnedFd, destination: SocketAddr) -> io::Result<TcpListener> {
+    const BACKLOG: i32 = 4096;
+    let ip: IpAddr =
+        if destination.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+    // On a thread that then ends, so that nothing else of ours ever runs in that namespace.
+    let bind = || {
+        rustix::thread::move_into_link_name_space(
+            namespace.as_fd(),
+            Some(LinkNameSpaceType::Network),
+        )?;
+        TcpListener::bind((ip, 0))
+    };
+    let bound = thread::scope(|scope| {
+        thread::Builder::new()
+            .spawn_scoped(scope, bind)?
+            .join()
+            .map_err(|_| io::Error::other("a thread failed"))?
+    });
+    let listener = bound.map_err(|error| {
+        io::Error::other(format!("its network namespace has no working loopback ({error})"))
+    })?;
+    rustix::net::listen(&listener, BACKLOG)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// Whether a descriptor became ready in time.
+fn wait_for(
+    descriptor: impl AsFd,
+    flags: rustix::event::PollFlags,
+    patience: std::time::Duration,
+) -> bool {
+    let patience = rustix::event::Timespec::try_from(patience).ok();
+    rustix::event::poll(&mut [rustix::event::PollFd::new(&descriptor, flags)], patience.as_ref())
+        == Ok(1)
+}

@@ -1,0 +1,100 @@
+//! Where a relayed connection came from and was going.
+
+use std::{
+    fs, io,
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+use mcpward_common::flow::{Origin, stage};
+use mcpward_engine::identity::{Identity, Launch};
+use rustix::{event::PollFlags, io::Errno};
+
+use super::wait_for;
+use crate::{
+    process::{Process, child::user_name},
+    supervisor::{Agent, scope::container_of},
+    sys::{self, Credentials},
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Route {
+    pub origin: Origin,
+    pub namespace: Arc<OwnedFd>,
+    pub caller: Option<Process>,
+    /// The address that the client had bound its socket to.
+    pub source: Option<IpAddr>,
+}
+
+impl Route {
+    pub fn destination(&self) -> SocketAddr {
+        self.origin.destination.into()
+    }
+
+    pub fn stderr(&self) -> Option<OwnedFd> {
+        self.caller.as_ref()?.take(2).ok()
+    }
+
+    pub fn identity(&self) -> Identity {
+        const MAX_ARGUMENTS: usize = 64;
+        let (caller, uid) = (self.caller.as_ref(), self.origin.uid);
+        let command =
+            caller.and_then(|caller| fs::read_link(caller.path("exe")).ok()).unwrap_or_default();
+        let args =
+            caller.and_then(|caller| caller.procfs().ok()?.cmdline().ok()).unwrap_or_default();
+        let args = args.into_iter().skip(1).take(MAX_ARGUMENTS).collect();
+        let launch = Launch {
+            command: command.to_string_lossy().into_owned(),
+            args,
+            uid,
+            user: user_name(uid),
+            ..Launch::default()
+        };
+        Identity {
+            pid: Some(self.origin.pid),
+            container: caller.and_then(container_of),
+            caller: Some(launch),
+            ..Identity::default()
+        }
+    }
+
+    /// Connects as the client would have: from its network namespace, cgroup and user, with its
+    /// mark and binding, to the address that the kernel recorded.
+    pub fn dial(&self, agent: &Agent) -> io::Result<OwnedFd> {
+        let (origin, destination) = (&self.origin, self.destination());
+        let groups = self
+            .caller
+            .as_ref()
+            .and_then(|caller| caller.status().ok())
+            .map(|status| status.groups);
+        let owner = Credentials {
+            uid: origin.uid.into(),
+            gid: origin.gid.into(),
+            groups: groups.into_iter().flatten().map(Into::into).collect(),
+        };
+        let cgroup = sys::net::open_cgroup(&agent.probes.cgroup, origin.cgroup)?;
+        let family = if destination.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+        let socket = sys::net::socket_as(cgroup.as_fd(), self.namespace.as_fd(), &owner, family)?;
+        agent.probes.network.set_stage(&socket, *origin, stage::UPSTREAM)?;
+        for (name, value) in [(libc::SO_MARK, origin.mark), (libc::SO_BINDTOIFINDEX, origin.device)]
+        {
+            if value != 0 {
+                sys::net::set_option(&socket, libc::SOL_SOCKET, name, value as i32)?;
+            }
+        }
+        if let Some(source) = self.source {
+            rustix::net::bind(&socket, &SocketAddr::new(source, 0))?;
+        }
+        match rustix::net::connect(&socket, &destination) {
+            Err(Errno::INPROGRESS) if !wait_for(&socket, PollFlags::OUT, CONNECT_TIMEOUT) => {
+                Err(Errno::TIMEDOUT)?
+            }
+            Err(Errno::INPROGRESS) => rustix::net::sockopt::socket_error(&socket)??,
+            result => result?,
+        }
+        Ok(socket)
+    }
+}

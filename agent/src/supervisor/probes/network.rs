@@ -1,0 +1,104 @@
+//! The programs and maps of the first-send gate and the connect gate.
+
+use std::{collections::HashSet, fs::File, io, net::SocketAddr, os::fd::AsRawFd, sync::Mutex};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{HashMap, MapData, SkStorage},
+    programs::{CgroupAttachMode, CgroupSkbAttachType, Program},
+};
+use mcpward_common::{
+    flow::{Address, Arrival, Endpoint, Flow, HostHash, Origin},
+    tls,
+};
+
+use super::take;
+use crate::{lock, protocol::Gates};
+
+pub struct Network {
+    flows: Mutex<SkStorage<MapData, Flow>>,
+    hosts: Mutex<HashMap<MapData, u64, u32>>,
+    arrivals: Mutex<HashMap<MapData, Arrival, Origin>>,
+    pub endpoints: Mutex<HashMap<MapData, Endpoint, u32>>,
+}
+
+pub fn load(ebpf: &mut Ebpf) -> Result<()> {
+    for (name, program) in ebpf.programs_mut() {
+        let loaded = match program {
+            Program::CgroupSkb(program) => program.load(),
+            Program::CgroupSockAddr(program) => program.load(),
+            _ => continue,
+        };
+        loaded.with_context(|| {
+            format!("the kernel refused the probe {name}; it needs CONFIG_CGROUP_BPF")
+        })?;
+    }
+    Ok(())
+}
+
+pub fn attach(ebpf: &mut Ebpf, cgroup: &File) -> Result<()> {
+    // A link takes no flags, and always runs beside the cgroup's other programs.
+    let mode = CgroupAttachMode::Single;
+    for (name, program) in ebpf.programs_mut() {
+        let attached = match program {
+            Program::CgroupSkb(program) => {
+                program.attach(cgroup, CgroupSkbAttachType::Egress, mode).map(drop)
+            }
+            Program::CgroupSockAddr(program) => program.attach(cgroup, mode).map(drop),
+            _ => continue,
+        };
+        attached.with_context(|| format!("cannot attach the probe {name} to the cgroup"))?;
+    }
+    Ok(())
+}
+
+impl Network {
+    pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
+        Ok(Self {
+            flows: Mutex::new(take(ebpf, "FLOWS")?),
+            hosts: Mutex::new(take(ebpf, "HOSTS")?),
+            arrivals: Mutex::new(take(ebpf, "ARRIVALS")?),
+            endpoints: Mutex::new(take(ebpf, "ENDPOINTS")?),
+        })
+    }
+
+    /// Returns one of [`tls`].
+    pub fn name_hosts(&self, gates: &Gates) -> u32 {
+        let address =
+            |host: &String| Some(Address::from(SocketAddr::new(host.parse().ok()?, 0)).host_key());
+        let name = |host: &String| {
+            HostHash::of(&if host.contains(':') {
+                format!("[{host}]")
+            } else {
+                host.replace('*', "")
+            })
+        };
+        let wanted: HashSet<_> =
+            gates.hosts.iter().map(name).chain(gates.hosts.iter().filter_map(address)).collect();
+        let mut hosts = lock(&self.hosts);
+        for stale in hosts.keys().flatten().filter(|key| !wanted.contains(key)).collect::<Vec<_>>()
+        {
+            let _ = hosts.remove(&stale);
+        }
+        // If they do not all fit, the worker sorts the connections out.
+        let fit = wanted.iter().all(|key| hosts.insert(key, 1, 0).is_ok());
+        match gates.every_host || !fit || gates.hosts.iter().any(|host| host == "*") {
+            true => tls::ALL,
+            false if wanted.is_empty() => tls::NONE,
+            false => tls::NAMED,
+        }
+    }
+
+    pub fn set_stage(&self, socket: &impl AsRawFd, origin: Origin, stage: u32) -> io::Result<()> {
+        let mut flows = lock(&self.flows);
+        let flow = Flow { origin, stage, ..flows.get(socket, 0).unwrap_or_default() };
+        flows.insert(socket, flow, 0).map_err(io::Error::other)
+    }
+
+    pub fn take_arrival(&self, arrival: &Arrival) -> Option<Origin> {
+        let mut arrivals = lock(&self.arrivals);
+        let origin = arrivals.get(arrival, 0).ok()?;
+        arrivals.remove(arrival).ok().map(|()| origin)
+    }
+}

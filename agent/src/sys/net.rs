@@ -1,0 +1,146 @@
+//! Socket calls.
+
+use std::{
+    ffi::c_int,
+    fs::File,
+    io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    ptr,
+    time::Duration,
+};
+
+use bytemuck::Pod;
+use nix::errno::Errno;
+use rustix::{
+    event::{PollFd, PollFlags, Timespec},
+    process::{Signal, WaitId, WaitIdOptions},
+};
+
+use super::Credentials;
+
+pub fn option<T: Pod>(socket: impl AsFd, level: c_int, name: c_int) -> io::Result<T> {
+    let (mut value, mut length) = (T::zeroed(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes, and any bytes are valid for `T`.
+    Errno::result(unsafe {
+        libc::getsockopt(
+            socket.as_fd().as_raw_fd(),
+            level,
+            name,
+            (&raw mut value).cast(),
+            &mut length,
+        )
+    })?;
+    Ok(value)
+}
+
+pub fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+    // SAFETY: the kernel reads one integer, from a live one.
+    Errno::result(unsafe {
+        libc::setsockopt(
+            socket.as_fd().as_raw_fd(),
+            level,
+            name,
+            ptr::from_ref(&value).cast(),
+            size_of::<c_int>() as _,
+        )
+    })?;
+    Ok(())
+}
+
+/// The network namespace that a socket was made in, which need not be its holder's.
+pub fn namespace(socket: impl AsFd) -> io::Result<OwnedFd> {
+    const SIOCGSKNS: u32 = 0x894c;
+    // SAFETY: the request takes no argument, and returns a new descriptor that nobody else owns.
+    unsafe {
+        Ok(OwnedFd::from_raw_fd(Errno::result(libc::ioctl(
+            socket.as_fd().as_raw_fd(),
+            SIOCGSKNS as _,
+        ))?))
+    }
+}
+
+/// Opens a cgroup by its id. `mount` is any folder of cgroup v2.
+pub fn open_cgroup(mount: &File, id: u64) -> io::Result<OwnedFd> {
+    const FILEID_KERNFS: u32 = 0xfe;
+    let handle: [u32; 4] = [8, FILEID_KERNFS, id as u32, (id >> 32) as u32];
+    let flags = libc::O_RDONLY | libc::O_DIRECTORY | libc::O_CLOEXEC;
+    // SAFETY: `handle` is a `file_handle` of the length it states. The descriptor is new.
+    unsafe {
+        let opened =
+            libc::syscall(libc::SYS_open_by_handle_at, mount.as_raw_fd(), handle.as_ptr(), flags);
+        Ok(OwnedFd::from_raw_fd(Errno::result(opened)? as c_int))
+    }
+}
+
+/// A non-blocking TCP socket that firewalls take for another process's. A socket belongs to the
+/// cgroup of the process that makes it, so a child is started there, with our descriptor table.
+pub fn socket_as(
+    cgroup: BorrowedFd,
+    namespace: BorrowedFd,
+    owner: &Credentials,
+    family: c_int,
+) -> io::Result<OwnedFd> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    /// The cgroup may be frozen.
+    const PATIENCE: Duration = Duration::from_secs(5);
+    let slot = OwnedFd::from(File::open("/dev/null")?);
+    let groups: Vec<_> = owner.groups.iter().map(|gid| gid.as_raw()).collect();
+    let mut pidfd: c_int = -1;
+    // A `clone_args`: flags, pidfd, two thread ids, exit signal, stack, TLS, chosen pids, cgroup.
+    let flags = (libc::CLONE_FILES | libc::CLONE_PIDFD) as u64 | CLONE_INTO_CGROUP;
+    let arguments = [
+        flags,
+        (&raw mut pidfd) as u64,
+        0,
+        0,
+        libc::SIGCHLD as u64,
+        0,
+        0,
+        0,
+        0,
+        0,
+        cgroup.as_raw_fd() as u64,
+    ];
+    // SAFETY: the child has a copy of our memory, as after `fork`. It makes plain system calls on
+    // live arguments and never returns. The parent alone owns the new pidfd.
+    let child = unsafe {
+        if Errno::result(libc::syscall(
+            libc::SYS_clone3,
+            arguments.as_ptr(),
+            size_of_val(&arguments),
+        ))? == 0
+        {
+            let check = |result| if result < 0 { libc::_exit(Errno::last_raw()) } else { result };
+            check(libc::syscall(libc::SYS_setns, namespace.as_raw_fd(), libc::CLONE_NEWNET));
+            check(libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()));
+            // Only for files and sockets, so that the user gains no right to signal it.
+            libc::syscall(libc::SYS_setfsgid, owner.gid.as_raw());
+            libc::syscall(libc::SYS_setfsuid, owner.uid.as_raw());
+            let socket = check(libc::syscall(
+                libc::SYS_socket,
+                family,
+                libc::SOCK_STREAM | libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC,
+                0,
+            ));
+            check(libc::syscall(libc::SYS_dup3, socket, slot.as_raw_fd(), libc::O_CLOEXEC));
+            libc::syscall(libc::SYS_close, socket);
+            libc::_exit(0);
+        }
+        OwnedFd::from_raw_fd(pidfd)
+    };
+    if rustix::event::poll(
+        &mut [PollFd::new(&child, PollFlags::IN)],
+        Timespec::try_from(PATIENCE).ok().as_ref(),
+    ) != Ok(1)
+    {
+        rustix::process::pidfd_send_signal(&child, Signal::KILL)?;
+    }
+    let status = rustix::io::retry_on_intr(|| {
+        rustix::process::waitid(WaitId::PidFd(child.as_fd()), WaitIdOptions::EXITED)
+    })?;
+    match status.and_then(|status| status.exit_status()) {
+        Some(0) => Ok(slot),
+        Some(errno) => Err(io::Error::from_raw_os_error(errno)),
+        None => Err(io::Error::other("the caller's cgroup is frozen or ending")),
+    }
+}

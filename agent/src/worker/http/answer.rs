@@ -1,0 +1,253 @@
+//! One response, from the server to the client.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version,
+    header::{ACCEPT, CONTENT_TYPE},
+    request::Parts,
+};
+use hyper::body::Incoming;
+use mcpward_engine::{
+    mcp::{Forward, Reply, Ticket},
+    web::{self, Remote, SESSION_ID, sse},
+};
+
+use super::{
+    Conduit,
+    bodies::{self, Body, Start, respond},
+    conversations::Conversation,
+    events,
+};
+
+/// A request that has gone to the server.
+pub struct Exchange {
+    pub conduit: Arc<Conduit>,
+    /// `None` for a GET that has yet to show itself to be MCP.
+    pub conversation: Option<Arc<Conversation>>,
+    pub remote: Remote,
+    pub ticket: Ticket,
+    /// A batch of errors for the members that were taken out of the request.
+    pub errors: Vec<u8>,
+    /// Its answers may yet come on another stream.
+    pub may_resume: bool,
+    pub method: Method,
+    pub uri: Uri,
+    version: Version,
+    headers: HeaderMap,
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        if let Some(conversation) =
+            self.conversation.as_ref().filter(|_| !self.may_resume && self.ticket.awaits_answers())
+        {
+            conversation.with(|session, _, now| session.settle(&self.ticket, now));
+        }
+    }
+}
+
+impl Exchange {
+    pub fn new(
+        conduit: Arc<Conduit>,
+        conversation: Option<Arc<Conversation>>,
+        remote: Remote,
+        head: &Parts,
+    ) -> Self {
+        let (method, uri, version, headers) =
+            (head.method.clone(), head.uri.clone(), head.version, head.headers.clone());
+        Self {
+            conduit,
+            conversation,
+            remote,
+            ticket: Ticket::default(),
+            errors: Vec::new(),
+            may_resume: false,
+            method,
+            uri,
+            version,
+            headers,
+        }
+    }
+
+    pub fn has_session_id(&self) -> bool {
+        self.headers.contains_key(SESSION_ID)
+    }
+
+    pub async fn answer(mut self, response: Response<Incoming>) -> Response<Body> {
+        let Some(conversation) = self.conversation.clone() else {
+            return response.map(bodies::passed);
+        };
+        let (status, conduit) = (response.status(), self.conduit.clone());
+        self.track_session(&conversation, &response);
+        if status.is_success() {
+            conduit.web.conversations.learn(&conduit, &self.remote.url);
+            conduit
+                .relayed()
+                .filter(|_| conduit.tunnels.is_empty())
+                .into_iter()
+                .for_each(|relayed| relayed.learn());
+            let (refusal, end) = conversation.learning(|session, policy, now| {
+                session.judge_acceptance(policy, &mut self.ticket, now)
+            });
+            conduit.carry_out(end);
+            if let Some(reply) = refusal {
+                return respond(reply);
+            }
+        }
+        if status == StatusCode::ACCEPTED {
+            self.accepted(&conversation).await;
+        }
+        if !web::is_event_stream(response.headers()) {
+            return self.answer_whole(&conversation, response).await;
+        }
+        match bodies::check_coding(response.headers()) {
+            Ok(()) => events::relay(self, response),
+            Err(why) => self.unreadable(&why).map_or_else(|| response.map(bodies::passed), respond),
+        }
+    }
+
+    fn track_session(&mut self, conversation: &Arc<Conversation>, response: &Response<Incoming>) {
+        let (conversations, status) = (&self.conduit.web.conversations, response.status());
+        match (self.headers.get(SESSION_ID), response.headers().get(SESSION_ID)) {
+            (None, Some(given)) => {
+                conversations.name(&self.conduit, &self.remote, given, Some(conversation.clone()));
+                self.headers.insert(SESSION_ID, given.clone());
+            }
+            (Some(own), _)
+                if status == StatusCode::NOT_FOUND
+                    || (self.method == Method::DELETE && status.is_success()) =>
+            {
+                conversations.name(&self.conduit, &self.remote, own, None);
+            }
+            _ => {}
+        }
+    }
+
+    /// The answers will come on an event stream.
+    async fn accepted(&mut self, conversation: &Conversation) {
+        self.may_resume = true;
+        if let Some(stream) = conversation.stream.as_ref().filter(|_| !self.errors.is_empty()) {
+            let _ = stream.send(sse::messages(&std::mem::take(&mut self.errors))).await;
+        }
+        if self.ticket.awaits_answers()
+            && conversation.is_half_seen().is_some_and(|has_gap| has_gap.set(()).is_ok())
+        {
+            let description = format!(
+                "the answers of {} travel on a stream that is older than the agent, and go unjudged",
+                self.remote.url.authority()
+            );
+            self.conduit.web.hub.events.gap("worker", description, 1);
+        }
+    }
+
+    /// The reply for a response that cannot be judged, unless nothing enforces.
+    pub fn unreadable(&self, why: &str) -> Option<Reply> {
+        self.conversation.as_ref()?.with(|session, policy, now| {
+            session.judge_unreadable_answer(policy, &self.ticket, why, now)
+        })
+    }
+
+    async fn answer_whole(
+        mut self,
+        conversation: &Conversation,
+        response: Response<Incoming>,
+    ) -> Response<Body> {
+        let (mut head, body) = response.into_parts();
+        let start = match Start::read(body, |_| true).await {
+            Ok(start) => start,
+            Err(error) => {
+                return respond(
+                    self.ticket.failure(&format!("the server's response broke off: {error}")),
+                );
+            }
+        };
+        let decoded = match start.decoded(&head.headers).await {
+            Ok(decoded) => decoded,
+            Err(why) => {
+                return self
+                    .unreadable(&why)
+                    .map_or_else(|| Response::from_parts(head, start.into_body()), respond);
+            }
+        };
+        // The body of a 401 may have an `error` of OAuth's own.
+        let is_message = !decoded.is_empty()
+            && (head.status.is_success() || decoded.windows(7).any(|word| word == b"jsonrpc"));
+        let mut replaced = None;
+        if is_message {
+            let verdict = crate::worker::heavy(decoded.len(), || {
+                conversation
+                    .learning(|session, policy, now| session.judge_answer(policy, &decoded, now))
+            });
+            self.conduit.carry_out(verdict.end);
+            replaced = match verdict.forward {
+                Forward::Original => None,
+                Forward::Replaced(body) => Some(body),
+                _ => {
+                    let ended =
+                        conversation.with(|session, _, now| session.ending(&self.ticket, now));
+                    let own = Some(verdict.to_client).filter(|errors| !errors.is_empty());
+                    Some(ended.map(|reply| reply.body).or(own).unwrap_or_else(|| {
+                        self.ticket.failure("the server's response was withheld").body
+                    }))
+                }
+            };
+        }
+        if !self.errors.is_empty() && head.status.is_success() {
+            let answers = if head.status == StatusCode::ACCEPTED {
+                &[][..]
+            } else {
+                replaced.as_deref().unwrap_or(&decoded)
+            };
+            replaced = Some(join(&std::mem::take(&mut self.errors), answers));
+            head.status = StatusCode::OK;
+            head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        let Some(body) = replaced else {
+            return Response::from_parts(head, start.into_body());
+        };
+        bodies::forget_framing(&mut head.headers);
+        Response::from_parts(head, bodies::whole(body))
+    }
+
+    /// Answers a request of the server's that the client must not see, with the client's headers.
+    pub fn post_back(&self, uri: &Uri, lines: &[u8]) {
+        for line in lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
+            let mut request = Request::new(bodies::whole(Bytes::copy_from_slice(line)));
+            (*request.method_mut(), *request.uri_mut(), *request.version_mut()) =
+                (Method::POST, uri.clone(), self.version);
+            let is_kept = |name: &str| {
+                !(matches!(name, "mcp-method" | "mcp-name" | "last-event-id")
+                    || name.starts_with("mcp-param-"))
+            };
+            let headers = request.headers_mut();
+            headers.extend(
+                self.headers
+                    .iter()
+                    .filter(|(name, _)| is_kept(name.as_str()))
+                    .map(|(name, value)| (name.clone(), value.clone())),
+            );
+            bodies::forget_framing(headers);
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
+            let conduit = self.conduit.clone();
+            tokio::spawn(async move { conduit.send(request, false).await.map(drop) });
+        }
+    }
+}
+
+/// One batch, of our errors and the server's one or more answers.
+fn join(errors: &[u8], answers: &[u8]) -> Vec<u8> {
+    fn members(batch: &[u8]) -> &[u8] {
+        let batch = batch.trim_ascii();
+        batch
+            .strip_prefix(b"[")
+            .and_then(|rest| rest.strip_suffix(b"]"))
+            .unwrap_or(batch)
+            .trim_ascii()
+    }
+    let parts: Vec<_> =
+        [members(errors), members(answers)].into_iter().filter(|part| !part.is_empty()).collect();
+    [&b"["[..], &parts.join(&b','), b"]"].concat()
+}

@@ -1,0 +1,178 @@
+//! Reading, decoding and making HTTP bodies.
+
+use std::{io, pin::Pin};
+
+use async_compression::tokio::bufread::{BrotliDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::{
+    HeaderMap, Response,
+    header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING},
+};
+use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::body::{Body as _, Frame, Incoming};
+use mcpward_engine::mcp::{MAX_MESSAGE_BYTES, Reply};
+use tokio::io::{AsyncBufRead, AsyncReadExt, BufReader};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::streams::READ_BYTES;
+
+const MAX_CODINGS: usize = 3;
+pub const TOO_LARGE: &str = "it is over the limit of 64 MiB";
+
+pub type Body = UnsyncBoxBody<Bytes, io::Error>;
+pub type Chunks = Pin<Box<dyn futures_util::Stream<Item = io::Result<Bytes>> + Send>>;
+type Reader = Pin<Box<dyn AsyncBufRead + Send>>;
+
+pub fn whole(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+pub fn passed(body: Incoming) -> Body {
+    body.map_err(io::Error::other).boxed_unsync()
+}
+
+pub fn streamed(
+    chunks: impl futures_util::Stream<Item = io::Result<Bytes>> + Send + 'static,
+) -> Body {
+    StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync()
+}
+
+pub fn respond(reply: Reply) -> Response<Body> {
+    let mut response = Response::new(whole(reply.body));
+    *response.status_mut() = reply.status;
+    response.headers_mut().insert(CONTENT_TYPE, http::HeaderValue::from_static("application/json"));
+    response
+}
+
+/// For a body that is no longer the one that these headers describe.
+pub fn forget_framing(headers: &mut HeaderMap) {
+    for name in [CONTENT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING] {
+        headers.remove(name);
+    }
+}
+
+/// The start of a body, or all of it.
+pub struct Start {
+    pub bytes: Bytes,
+    rest: Option<Incoming>,
+}
+
+impl Start {
+    /// Reads to the end, to the size limit, or until `is_wanted` says no to the first bytes.
+    pub async fn read(
+        mut body: Incoming,
+        is_wanted: impl Fn(&[u8]) -> bool,
+    ) -> Result<Self, hyper::Error> {
+        let (mut parts, mut size): (Vec<Bytes>, _) = (Vec::new(), 0);
+        let mut is_whole = true;
+        while !body.is_end_stream()
+            && let Some(frame) = body.frame().await
+        {
+            // Trailers mean nothing to MCP.
+            let Ok(bytes) = frame?.into_data() else { break };
+            let is_unwanted = size == 0 && !is_wanted(&bytes);
+            size += bytes.len();
+            parts.push(bytes);
+            if size > MAX_MESSAGE_BYTES || (is_unwanted && !body.is_end_stream()) {
+                is_whole = false;
+                break;
+            }
+            // Many tiny chunks would each keep a buffer alive.
+            if parts.len() > 1024
+                && let Some(tail) = parts.iter().position(|part| part.len() < READ_BYTES)
+            {
+                let joined = parts.split_off(tail).concat();
+                parts.push(joined.into());
+            }
+        }
+        let bytes = if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() };
+        Ok(Self { bytes, rest: (!is_whole).then_some(body) })
+    }
+
+    /// The whole body without its content coding. The error says why not.
+    pub async fn decoded(&self, headers: &HeaderMap) -> Result<Bytes, String> {
+        if self.bytes.len() > MAX_MESSAGE_BYTES {
+            return Err(TOO_LARGE.into());
+        } else if self.bytes.is_empty() || !headers.contains_key(CONTENT_ENCODING) {
+            return Ok(self.bytes.clone());
+        }
+        let mut decoded = Vec::new();
+        let mut reader = decoder(headers, Box::pin(io::Cursor::new(self.bytes.clone())))?
+            .take(MAX_MESSAGE_BYTES as u64 + 1);
+        match reader.read_to_end(&mut decoded).await {
+            Ok(..=MAX_MESSAGE_BYTES) => Ok(decoded.into()),
+            Ok(_) => Err(TOO_LARGE.into()),
+            Err(error) => Err(format!("it cannot be decompressed ({error})")),
+        }
+    }
+
+    pub fn into_body(self) -> Body {
+        let Some(rest) = self.rest else {
+            return whole(self.bytes);
+        };
+        StreamBody::new(
+            stream::iter([Ok(Frame::data(self.bytes))])
+                .chain(TryStreamExt::map_err(BodyStream::new(rest), io::Error::other)),
+        )
+        .boxed_unsync()
+    }
+
+    /// Reads and drops the rest, up to a point. A client that is still sending reads no response.
+    pub async fn discard(self) {
+        let (mut rest, mut room) = (self.rest, 4 * MAX_MESSAGE_BYTES);
+        while room > 0
+            && let Some(body) = &mut rest
+            && let Some(Ok(frame)) = body.frame().await
+        {
+            room = room.saturating_sub(frame.data_ref().map_or(0, Bytes::len));
+        }
+    }
+}
+
+/// A body's data as it arrives, without its content coding.
+pub fn chunks(headers: &HeaderMap, body: Incoming) -> Result<Chunks, String> {
+    let chunks = body.into_data_stream().map_err(io::Error::other);
+    if !headers.contains_key(CONTENT_ENCODING) {
+        return Ok(Box::pin(chunks));
+    }
+    Ok(Box::pin(ReaderStream::with_capacity(
+        decoder(headers, Box::pin(StreamReader::new(chunks)))?,
+        READ_BYTES,
+    )))
+}
+
+/// Says why a body with these headers could not be decoded.
+pub fn check_coding(headers: &HeaderMap) -> Result<(), String> {
+    decoder(headers, Box::pin(tokio::io::empty())).map(drop)
+}
+
+fn decoder(headers: &HeaderMap, mut reader: Reader) -> Result<Reader, String> {
+    let lists = headers
+        .get_all(CONTENT_ENCODING)
+        .iter()
+        .flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
+    let codings: Vec<_> = lists.map(|coding| coding.trim_ascii().to_ascii_lowercase()).collect();
+    // A client reads on after the first member, so we must.
+    macro_rules! all_members {
+        ($decoder:ident) => {{
+            let mut decoder = $decoder::new(reader);
+            decoder.multiple_members(true);
+            Box::pin(BufReader::new(decoder))
+        }};
+    }
+    for coding in codings.iter().rev() {
+        reader = match &coding[..] {
+            _ if codings.len() > MAX_CODINGS => {
+                return Err(format!("it has more than {MAX_CODINGS} content codings"));
+            }
+            b"" | b"identity" => reader,
+            b"gzip" | b"x-gzip" => all_members!(GzipDecoder),
+            b"zstd" => all_members!(ZstdDecoder),
+            b"deflate" => Box::pin(BufReader::new(ZlibDecoder::new(reader))),
+            b"br" => Box::pin(BufReader::new(BrotliDecoder::new(reader))),
+            _ => return Err("its content coding is none of gzip, deflate, br and zstd".into()),
+        };
+    }
+    Ok(reader)
+}

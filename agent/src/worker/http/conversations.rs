@@ -1,0 +1,294 @@
+//! MCP sessions over HTTP, which belong to no one connection.
+//!
+//! Forgetting one is safe: its server's name is then unknown, and every deny list applies.
+
+use std::{
+    collections::HashMap,
+    net::IpAddr,
+    sync::{Arc, Mutex, OnceLock, Weak},
+    time::{Duration, Instant, SystemTime},
+};
+
+use bytes::Bytes;
+use http::HeaderValue;
+use mcpward_engine::{
+    mcp::Session,
+    policy::Policy,
+    web::{Location, Remote, Transport},
+};
+use tokio::sync::mpsc;
+
+use super::{Conduit, Link};
+use crate::{lock, worker::hub::Hub};
+
+/// One user's entries give way to that user's alone.
+const MAX_PER_OWNER: usize = 16 * 1024;
+const IDLE: Duration = Duration::from_secs(3600);
+const SWEEP_EVERY: Duration = Duration::from_secs(60);
+
+pub struct Conversation {
+    hub: Arc<Hub>,
+    session: Mutex<Session>,
+    /// What it is a branch of.
+    parent: Option<Arc<Conversation>>,
+    /// Under legacy SSE, the way into the stream that carries every answer.
+    pub stream: Option<mpsc::Sender<Bytes>>,
+    /// Set once the audit trail says that its answers go unseen.
+    pub has_gap: OnceLock<()>,
+}
+
+impl Conversation {
+    pub fn new(
+        conduit: &Conduit,
+        remote: Remote,
+        stream: Option<mpsc::Sender<Bytes>>,
+    ) -> Arc<Self> {
+        let hub = conduit.web.hub.clone();
+        let mut server = hub.server(conduit.caller.clone()).at(remote);
+        if let Link::Gateway { peer, .. } = conduit.link {
+            server.label("client.address", peer.to_string());
+        }
+        let session = Mutex::new(Session::remote(server, hub.events.ids.clone()));
+        Arc::new(Self { hub, session, parent: None, stream, has_gap: OnceLock::new() })
+    }
+
+    fn branch(self: Arc<Self>) -> Arc<Self> {
+        let session = Mutex::new(self.with(|session, _, now| session.branch(now)));
+        Arc::new(Self {
+            hub: self.hub.clone(),
+            session,
+            parent: Some(self),
+            stream: None,
+            has_gap: OnceLock::new(),
+        })
+    }
+
+    /// Judges something, and records the events.
+    pub fn with<T>(&self, work: impl FnOnce(&mut Session, &Policy, SystemTime) -> T) -> T {
+        let mut session = lock(&self.session);
+        let result = work(&mut session, &self.hub.policy(), SystemTime::now());
+        self.hub.events.extend(session.take_events());
+        result
+    }
+
+    /// The same, for a message, whose lessons later requests should have too.
+    pub fn learning<T>(&self, work: impl FnOnce(&mut Session, &Policy, SystemTime) -> T) -> T {
+        self.with(|session, policy, now| {
+            let result = work(session, policy, now);
+            self.parent.iter().for_each(|parent| lock(&parent.session).learn_from(session));
+            result
+        })
+    }
+
+    /// Whether its answers travel on a stream that is older than the agent.
+    pub fn is_half_seen(&self) -> Option<&OnceLock<()>> {
+        let is_legacy = lock(&self.session)
+            .server()
+            .remote()
+            .is_some_and(|remote| remote.transport == Transport::LegacySse);
+        (is_legacy && self.stream.is_none())
+            .then(|| &self.parent.as_deref().unwrap_or(self).has_gap)
+    }
+}
+
+impl Drop for Conversation {
+    fn drop(&mut self) {
+        self.with(|session, _, now| session.close(now));
+    }
+}
+
+/// The network namespace and the user.
+type Owner = (u64, Option<u32>);
+
+/// A session's rules go by the URL that it was made with, so that is in its key exactly.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    url: Location,
+    alias: Option<Location>,
+    name: Name,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Name {
+    Id(HeaderValue),
+    /// Without a session id, all of one client's requests are one conversation.
+    Client {
+        pid: Option<u32>,
+        peer: Option<IpAddr>,
+        authenticated: bool,
+        transport: Transport,
+    },
+}
+
+struct Entry {
+    conversation: Arc<Conversation>,
+    used: Instant,
+    was_initialized: bool,
+}
+
+#[derive(Default)]
+struct Tables {
+    sessions: HashMap<Key, Entry>,
+    /// The URLs that have served MCP.
+    known: HashMap<String, Instant>,
+    /// Where each legacy stream has told its client to post.
+    endpoints: HashMap<(String, String), Weak<Conversation>>,
+}
+
+#[derive(Default)]
+pub struct Conversations(Mutex<(HashMap<Owner, Tables>, Option<Instant>)>);
+
+impl Conversations {
+    fn tables<T>(&self, conduit: &Conduit, work: impl FnOnce(&mut Tables) -> T) -> T {
+        let owner = (
+            conduit.relayed().map_or(0, |relayed| relayed.network),
+            conduit.caller.caller.as_ref().map(|launch| launch.uid),
+        );
+        let (owners, swept) = &mut *lock(&self.0);
+        if swept.is_none_or(|swept| swept.elapsed() > SWEEP_EVERY) {
+            *swept = Some(Instant::now());
+            owners.retain(|_, tables| tables.sweep(IDLE));
+        }
+        let tables = owners.entry(owner).or_default();
+        let mut idle = IDLE;
+        while tables.sessions.len().max(tables.known.len()) >= MAX_PER_OWNER {
+            idle /= 2;
+            tables.sweep(idle);
+        }
+        work(tables)
+    }
+
+    pub fn clear(&self) {
+        lock(&self.0).0.clear();
+    }
+
+    pub fn knows(&self, conduit: &Conduit, url: &Location) -> bool {
+        self.tables(conduit, |tables| tables.known.contains_key(&url.key()))
+    }
+
+    /// Called once a server has accepted MCP at this URL.
+    pub fn learn(&self, conduit: &Conduit, url: &Location) {
+        self.tables(conduit, |tables| tables.known.insert(url.key(), Instant::now()));
+    }
+
+    /// An id that is new to us is that of a session older than the agent.
+    pub fn of_id(&self, conduit: &Conduit, remote: Remote, id: &HeaderValue) -> Arc<Conversation> {
+        self.entry(conduit, remote, Name::Id(detached(id)), false)
+    }
+
+    /// `is_opening` says that the request is an `initialize`, each of which starts afresh.
+    pub fn of_client(
+        &self,
+        conduit: &Conduit,
+        remote: Remote,
+        is_opening: bool,
+    ) -> Arc<Conversation> {
+        let peer = if let Link::Gateway { peer, .. } = conduit.link { Some(peer) } else { None };
+        let name = Name::Client {
+            pid: conduit.caller.pid,
+            peer,
+            authenticated: remote.authenticated,
+            transport: remote.transport,
+        };
+        self.entry(conduit, remote, name, is_opening)
+    }
+
+    pub fn of_request(
+        &self,
+        conduit: &Conduit,
+        remote: Remote,
+        is_opening: bool,
+    ) -> Arc<Conversation> {
+        self.of_client(conduit, remote, is_opening).branch()
+    }
+
+    fn entry(
+        &self,
+        conduit: &Conduit,
+        remote: Remote,
+        name: Name,
+        is_opening: bool,
+    ) -> Arc<Conversation> {
+        let key = Key { url: remote.url.clone(), alias: remote.alias.clone(), name };
+        self.tables(conduit, |tables| match tables.sessions.get_mut(&key) {
+            Some(entry) if !(is_opening && entry.was_initialized) => {
+                entry.used = Instant::now();
+                entry.was_initialized |= is_opening;
+                entry.conversation.clone()
+            }
+            _ => {
+                let conversation = Conversation::new(conduit, remote, None);
+                tables.sessions.insert(
+                    key,
+                    Entry {
+                        conversation: conversation.clone(),
+                        used: Instant::now(),
+                        was_initialized: is_opening,
+                    },
+                );
+                conversation
+            }
+        })
+    }
+
+    /// Files a conversation under the id that its server gave it, or with `None` forgets that id.
+    pub fn name(
+        &self,
+        conduit: &Conduit,
+        remote: &Remote,
+        id: &HeaderValue,
+        conversation: Option<Arc<Conversation>>,
+    ) {
+        let key = Key {
+            url: remote.url.clone(),
+            alias: remote.alias.clone(),
+            name: Name::Id(detached(id)),
+        };
+        self.tables(conduit, |tables| match conversation {
+            Some(conversation) => tables
+                .sessions
+                .insert(key, Entry { conversation, used: Instant::now(), was_initialized: true }),
+            None => tables.sessions.remove(&key),
+        });
+    }
+
+    pub fn add_endpoint(
+        &self,
+        conduit: &Conduit,
+        url: &Location,
+        query: String,
+        conversation: &Arc<Conversation>,
+    ) {
+        self.tables(conduit, |tables| {
+            tables.endpoints.insert((url.key(), query), Arc::downgrade(conversation))
+        });
+        self.learn(conduit, url);
+    }
+
+    pub fn of_endpoint(
+        &self,
+        conduit: &Conduit,
+        url: &Location,
+        query: &str,
+    ) -> Option<Arc<Conversation>> {
+        self.tables(conduit, |tables| {
+            (!tables.endpoints.is_empty())
+                .then(|| tables.endpoints.get(&(url.key(), query.to_owned()))?.upgrade())?
+        })
+    }
+}
+
+/// A header's value shares the buffer of its whole request.
+fn detached(value: &HeaderValue) -> HeaderValue {
+    HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone())
+}
+
+impl Tables {
+    /// Returns whether anything is left.
+    fn sweep(&mut self, idle: Duration) -> bool {
+        self.sessions.retain(|_, entry| entry.used.elapsed() < idle);
+        self.known.retain(|_, used| used.elapsed() < idle);
+        self.endpoints.retain(|_, conversation| conversation.strong_count() > 0);
+        self.sessions.len() + self.known.len() + self.endpoints.len() > 0
+    }
+}

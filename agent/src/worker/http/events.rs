@@ -1,0 +1,239 @@
+//! A response that is a stream of server-sent events. Each is judged, and goes on as it arrives.
+
+use std::io;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{HeaderValue, Method, Response, Uri, header::CONTENT_TYPE};
+use hyper::body::Incoming;
+use mcpward_engine::{
+    mcp::{Forward, MAX_MESSAGE_BYTES, Verdict},
+    web::{
+        Location, Remote, Transport,
+        sse::{self, Block, Framer},
+    },
+};
+use tokio::sync::{mpsc, watch};
+
+use super::{
+    answer::Exchange,
+    bodies::{self, Body, Chunks, respond},
+    conversations::Conversation,
+};
+use crate::worker::hub::Orders;
+
+/// A stream that has named no endpoint within this many bytes is not legacy SSE.
+const MAX_PRELUDE_BYTES: usize = 16 * 1024;
+/// Refusals that may wait for a legacy client to read its stream.
+const MAX_WAITING: usize = 64;
+/// Times that a legacy server may move its endpoint.
+const MAX_ENDPOINTS: usize = 16;
+
+struct Relay {
+    exchange: Exchange,
+    chunks: Chunks,
+    /// `None` once the rest is passed on unread.
+    framer: Option<Framer>,
+    orders: watch::Receiver<Orders>,
+    refusals: Option<mpsc::Receiver<Bytes>>,
+    /// Where the client posts its messages.
+    endpoint: Uri,
+    endpoints: usize,
+    prelude: usize,
+    output: Vec<Bytes>,
+    is_over: bool,
+}
+
+pub fn relay(mut exchange: Exchange, response: Response<Incoming>) -> Response<Body> {
+    let (mut head, body) = response.into_parts();
+    let chunks = match bodies::chunks(&head.headers, body) {
+        Ok(chunks) => chunks,
+        Err(why) => return respond(exchange.ticket.failure(&why)),
+    };
+    bodies::forget_framing(&mut head.headers);
+    // One SDK would read `application/json; text/event-stream` as JSON.
+    let types = head.headers.get_all(CONTENT_TYPE);
+    if exchange.conversation.is_some()
+        && types.iter().any(|value| {
+            value.as_bytes().to_ascii_lowercase().windows(4).any(|word| word == b"json")
+        })
+    {
+        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+    }
+    exchange.may_resume = exchange.has_session_id();
+    let relay = Relay {
+        chunks,
+        framer: Some(Framer::default()),
+        orders: exchange.conduit.web.hub.subscribe(),
+        refusals: None,
+        endpoint: exchange.uri.clone(),
+        endpoints: 0,
+        prelude: 0,
+        output: vec![sse::messages(&exchange.errors)],
+        is_over: false,
+        exchange,
+    };
+    let pieces = stream::unfold(relay, |mut relay| async { Some((relay.next().await?, relay)) });
+    Response::from_parts(head, bodies::streamed(pieces))
+}
+
+impl Relay {
+    async fn next(&mut self) -> Option<io::Result<Bytes>> {
+        loop {
+            self.output.retain(|bytes| !bytes.is_empty());
+            if !self.output.is_empty() {
+                let mut output = std::mem::take(&mut self.output);
+                return Some(Ok(if output.len() == 1 {
+                    output.remove(0)
+                } else {
+                    output.concat().into()
+                }));
+            } else if self.is_over {
+                return None;
+            }
+            tokio::select! {
+                biased;
+                Ok(()) = self.orders.changed() => self.review(),
+                Some(refusal) = async { self.refusals.as_mut()?.recv().await } => self.output.push(refusal),
+                chunk = self.chunks.next() => match chunk {
+                    Some(Ok(chunk)) => self.take(chunk),
+                    // The client sees the break too, and may resume.
+                    Some(Err(error)) => return Some(Err(error)),
+                    None => {
+                        self.framer.take().into_iter().for_each(|mut framer| self.judge(&framer.rest()));
+                        self.is_over = true;
+                    }
+                },
+            }
+        }
+    }
+
+    fn take(&mut self, chunk: Bytes) {
+        if self.exchange.conversation.is_none() {
+            let is_first = self.prelude == 0;
+            self.prelude = self.prelude.saturating_add(chunk.len());
+            // What is not events would wait for a blank line that never comes.
+            if is_first && matches!(chunk.first(), Some(b'{' | b'[')) {
+                self.framer = None;
+            }
+        }
+        let Some(mut framer) = self.framer.take() else {
+            return self.output.push(chunk);
+        };
+        framer.push(&chunk);
+        while let Some(block) = framer.next_block().filter(|_| !self.is_over) {
+            self.judge(&block);
+        }
+        let is_foreign = self.exchange.conversation.is_none() && self.prelude > MAX_PRELUDE_BYTES;
+        // Room for the field's name and an id.
+        if !is_foreign && framer.buffered() <= MAX_MESSAGE_BYTES + MAX_PRELUDE_BYTES {
+            self.framer = Some(framer);
+        } else if let Some(reply) = self.exchange.unreadable(bodies::TOO_LARGE) {
+            self.output.push(sse::messages(&reply.body));
+            self.is_over = true;
+        } else {
+            self.output.push(framer.rest().raw);
+        }
+    }
+
+    fn judge(&mut self, block: &Block) {
+        let data = block.data();
+        if block.is_endpoint()
+            && self.exchange.method == Method::GET
+            && !self.exchange.has_session_id()
+        {
+            let link = self.open_legacy(&data);
+            return self.output.push(
+                link.map_or_else(
+                    || block.raw.clone(),
+                    |link| block.with_data(Some(link.as_bytes())),
+                ),
+            );
+        }
+        let Some(conversation) = self.exchange.conversation.clone() else {
+            return self.output.push(block.raw.clone());
+        };
+        let (mut verdict, enforces) = crate::worker::heavy(data.len(), || {
+            conversation.learning(|session, policy, now| {
+                let unjudged = || Verdict { forward: Forward::Original, ..Verdict::default() };
+                (
+                    if data.is_empty() {
+                        unjudged()
+                    } else {
+                        session.judge_answer(policy, &data, now)
+                    },
+                    policy.enforces(),
+                )
+            })
+        });
+        self.output.push(match std::mem::take(&mut verdict.forward) {
+            Forward::Original if !(block.is_ambiguous && enforces) => block.raw.clone(),
+            Forward::Original => block.with_data(Some(&data[..]).filter(|data| !data.is_empty())),
+            Forward::Replaced(data) => block.with_data(Some(&data)),
+            _ => block.with_data(None),
+        });
+        self.deliver(&conversation, verdict);
+    }
+
+    /// Applies a changed policy's connection rules.
+    fn review(&mut self) {
+        self.is_over = self.orders.borrow_and_update().stop;
+        if let Some(conversation) = self.exchange.conversation.clone().filter(|_| !self.is_over) {
+            // Until its client has sent MCP, a stream with an `endpoint` event may be anything.
+            let verdict = conversation.with(|session, policy, now| {
+                session.has_connected().then(|| session.review(policy, now))
+            });
+            self.deliver(&conversation, verdict.unwrap_or_default());
+        }
+    }
+
+    fn deliver(&mut self, conversation: &Conversation, verdict: Verdict) {
+        self.output.push(sse::messages(&verdict.to_client));
+        self.exchange.post_back(&self.endpoint, &verdict.to_server);
+        if let Some(reply) =
+            conversation.with(|session, _, now| session.ending(&self.exchange.ticket, now))
+        {
+            // Whichever stream ended the session has told of every request in it.
+            if verdict.end.is_none() && self.exchange.ticket.awaits_answers() {
+                self.output.push(sse::messages(&reply.body));
+            }
+            self.is_over = true;
+        }
+        self.exchange.conduit.carry_out(verdict.end);
+    }
+
+    /// Makes this the stream of a legacy session. Returns the link, if the client needs another.
+    fn open_legacy(&mut self, link: &[u8]) -> Option<String> {
+        let (conduit, remote) = (self.exchange.conduit.clone(), &self.exchange.remote);
+        let (linked, query) = remote
+            .url
+            .follow(str::from_utf8(link).ok()?.trim())
+            .filter(|_| self.endpoints < MAX_ENDPOINTS)?;
+        let relative = format!("{}{}{query}", linked.path, if query.is_empty() { "" } else { "?" });
+        let mut parts = self.endpoint.clone().into_parts();
+        parts.path_and_query = Some(relative.parse().ok()?);
+        self.endpoint = Uri::from_parts(parts).ok()?;
+        self.endpoints += 1;
+        if self.refusals.is_none() {
+            let (stream, refusals) = mpsc::channel(MAX_WAITING);
+            self.exchange.conversation = Some(Conversation::new(
+                &conduit,
+                Remote { transport: Transport::LegacySse, ..remote.clone() },
+                Some(stream),
+            ));
+            self.refusals = Some(refusals);
+        }
+        // Clients refuse an endpoint at another origin.
+        let url = Location { path: linked.path.clone(), ..self.exchange.remote.url.clone() };
+        conduit.web.conversations.add_endpoint(
+            &conduit,
+            &url,
+            query,
+            self.exchange.conversation.as_ref()?,
+        );
+        let leads_past_the_gateway = conduit.relayed().is_none()
+            && link.windows(3).any(|part| part == b"://")
+            && linked.key() == url.key();
+        leads_past_the_gateway.then_some(relative)
+    }
+}

@@ -1,0 +1,225 @@
+//! One request, from the client to the server.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{
+    HeaderValue, Method, Request, Response, StatusCode, Uri, Version,
+    header::{
+        AUTHORIZATION, CONNECTION, CONTENT_ENCODING, EXPECT, HOST, UPGRADE, WWW_AUTHENTICATE,
+    },
+    request::Parts,
+};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use mcpward_engine::{
+    mcp::{End, Reply, Ruling, Ticket},
+    web::{self, Remote, SESSION_ID, Transport, sse},
+};
+
+use super::{
+    Conduit, Link,
+    answer::Exchange,
+    bodies::{self, Body, Start, respond},
+    conversations::Conversation,
+    events,
+};
+
+pub async fn serve(conduit: Arc<Conduit>, request: Request<Incoming>) -> Response<Body> {
+    let (mut head, body) = request.into_parts();
+    let version = head.version;
+    let mut response = if head.method == Method::CONNECT {
+        respond(Reply {
+            status: StatusCode::METHOD_NOT_ALLOWED,
+            ..Ticket::default().failure("a tunnel needs a connection of its own")
+        })
+    } else {
+        prepare(&conduit, &mut head);
+        handle(conduit, head, body).await
+    };
+    if version == Version::HTTP_2 || response.version() == Version::HTTP_2 {
+        *response.version_mut() = version;
+    }
+    response
+}
+
+fn prepare(conduit: &Conduit, head: &mut Parts) {
+    // After an upgrade to HTTP/2 nothing more would be judged. A server is free to ignore one.
+    if head.headers.remove("http2-settings").is_some()
+        || head.headers.get(UPGRADE).is_some_and(|protocol| protocol.as_bytes().starts_with(b"h2"))
+    {
+        head.headers.remove(UPGRADE);
+        head.headers.remove(CONNECTION);
+    }
+    // hyper has answered it.
+    head.headers.remove(EXPECT);
+    let Link::Gateway { rewrite_host, .. } = conduit.link else {
+        return;
+    };
+    let upstream = &conduit.target;
+    let is_front_door = matches!(head.uri.path(), "/" | "/mcp") && upstream.path != "/";
+    let path = if is_front_door { &upstream.path } else { head.uri.path() };
+    let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+    // A local server checks `Host` against DNS rebinding, and builds its links from it.
+    let given = head
+        .uri
+        .authority()
+        .map(ToString::to_string)
+        .or_else(|| Some(head.headers.get(HOST)?.to_str().ok()?.to_owned()));
+    let host = given
+        .filter(|_| upstream.is_literal() && !rewrite_host)
+        .unwrap_or_else(|| upstream.authority());
+    let origin = match head.version {
+        Version::HTTP_2 => format!("{}://{host}", if upstream.tls { "https" } else { "http" }),
+        _ => String::new(),
+    };
+    head.uri = format!("{origin}{path}{query}").parse::<Uri>().unwrap_or_default();
+    head.headers.remove(HOST);
+    head.headers.extend(
+        HeaderValue::try_from(host).ok().filter(|_| origin.is_empty()).map(|host| (HOST, host)),
+    );
+}
+
+async fn handle(conduit: Arc<Conduit>, head: Parts, body: Incoming) -> Response<Body> {
+    let (url, alias) = conduit.locate(&head.uri, &head.headers);
+    let has_mcp_headers = web::is_mcp(&head.headers, b"", false);
+    let is_wanted = |start: &[u8]| {
+        has_mcp_headers || head.headers.contains_key(CONTENT_ENCODING) || web::may_be_json(start)
+    };
+    let Ok(start) = Start::read(body, is_wanted).await else {
+        return respond(Reply {
+            status: StatusCode::BAD_REQUEST,
+            ..Ticket::default().failure("the request's body broke off")
+        });
+    };
+    let decoded = start.decoded(&head.headers).await;
+    let conversations = &conduit.web.conversations;
+    let query = head.uri.query().unwrap_or_default();
+    let legacy = (head.method == Method::POST)
+        .then(|| conversations.of_endpoint(&conduit, &url, query))
+        .flatten();
+    let shown = decoded.as_deref().unwrap_or(&start.bytes);
+    let is_mcp = legacy.is_some()
+        || web::is_mcp(&head.headers, shown, false)
+        || (conversations.knows(&conduit, &url)
+            && (decoded.is_err() || web::is_mcp(&head.headers, shown, true)));
+    // A stream that is older than the agent has told its client where to post.
+    let is_legacy = !web::accepts_events(&head.headers)
+        && !head.headers.contains_key(SESSION_ID)
+        && query.to_ascii_lowercase().replace('_', "").contains("sessionid=");
+    let remote = Remote {
+        encrypted: url.tls || matches!(conduit.link, Link::Gateway { has_tls: true, .. }),
+        authenticated: head.headers.contains_key(AUTHORIZATION),
+        transport: if is_legacy { Transport::LegacySse } else { Transport::Streamable },
+        url,
+        alias,
+    };
+    if !is_mcp {
+        return pass(conduit, head, start, remote).await;
+    }
+    let conversation = legacy.unwrap_or_else(|| match head.headers.get(SESSION_ID) {
+        Some(id) => conversations.of_id(&conduit, remote.clone(), id),
+        None => conversations.of_request(&conduit, remote.clone(), web::opens_a_session(shown)),
+    });
+    judge(Exchange::new(conduit, Some(conversation), remote, &head), head, start, decoded).await
+}
+
+async fn judge(
+    mut exchange: Exchange,
+    mut head: Parts,
+    start: Start,
+    decoded: Result<Bytes, String>,
+) -> Response<Body> {
+    let (conduit, Some(conversation)) = (exchange.conduit.clone(), exchange.conversation.clone())
+    else {
+        return respond(exchange.ticket.failure("the request has no session"));
+    };
+    let (ruling, end) = crate::worker::heavy(decoded.as_ref().map_or(0, Bytes::len), || {
+        conversation.learning(|session, policy, now| match &decoded {
+            Ok(body) => session.judge_request(policy, &head.headers, body, now),
+            Err(why) => (session.judge_unreadable_request(policy, &start.bytes, why, now), None),
+        })
+    });
+    conduit.carry_out(end);
+    let body = match ruling {
+        Ruling::Answer(reply) => {
+            start.discard().await;
+            return refuse(&conversation, reply).await;
+        }
+        Ruling::Forward { replaced, errors, ticket } => {
+            (exchange.errors, exchange.ticket) = (errors, ticket);
+            replaced.map_or_else(
+                || start.into_body(),
+                |body| {
+                    bodies::forget_framing(&mut head.headers);
+                    bodies::whole(body)
+                },
+            )
+        }
+    };
+    head.headers.remove(UPGRADE);
+    match conduit.send(Request::from_parts(head, body), true).await {
+        Ok(response) => exchange.answer(response).await,
+        Err(why) => refuse(&conversation, exchange.ticket.failure(&why)).await,
+    }
+}
+
+/// A legacy client reads answers only from its stream, and from a POST only a failure.
+async fn refuse(conversation: &Conversation, mut reply: Reply) -> Response<Body> {
+    let answers_a_request = !reply.body.starts_with(br#"{"jsonrpc":"2.0","id":null"#);
+    let is_delivered = match conversation.stream.as_ref().filter(|_| answers_a_request) {
+        Some(stream) => stream.send(sse::messages(&reply.body)).await.is_ok(),
+        None => false,
+    };
+    reply.status = match reply.status {
+        StatusCode::OK if is_delivered => StatusCode::ACCEPTED,
+        StatusCode::OK if conversation.is_half_seen().is_some() => StatusCode::FORBIDDEN,
+        status => status,
+    };
+    let mut response = respond(reply);
+    if response.status() == StatusCode::UNAUTHORIZED {
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    response
+}
+
+/// A request that is not MCP, unless its response shows it to be the GET of legacy SSE.
+async fn pass(
+    conduit: Arc<Conduit>,
+    mut head: Parts,
+    start: Start,
+    remote: Remote,
+) -> Response<Body> {
+    let listener =
+        (head.method == Method::GET).then(|| Exchange::new(conduit.clone(), None, remote, &head));
+    let client = head.extensions.remove::<hyper::upgrade::OnUpgrade>();
+    let mut response = match conduit.send(Request::from_parts(head, start.into_body()), true).await
+    {
+        Ok(response) => response,
+        Err(why) => return respond(Ticket::default().failure(&why)),
+    };
+    if let Some(client) = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+        let server = hyper::upgrade::on(&mut response);
+        tokio::spawn(async move {
+            let (client, server) = tokio::try_join!(client, server).ok()?;
+            tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server))
+                .await
+                .ok()
+        });
+    }
+    match listener.filter(|_| {
+        web::is_event_stream(response.headers()) && bodies::check_coding(response.headers()).is_ok()
+    }) {
+        Some(exchange) => events::relay(exchange, response),
+        None => response.map(bodies::passed),
+    }
+}
+
+impl Conduit {
+    /// A remote server cannot be killed. The engine has ended its session instead.
+    pub(super) fn carry_out(&self, end: Option<End>) {
+        if let Some(relayed) = self.relayed().filter(|_| end.is_some_and(|end| end.client)) {
+            relayed.kill_caller();
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! What the next bytes of a connection are.
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Uri,
+    header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING, UPGRADE},
+};
+use mcpward_engine::web::{self, Location};
+
+use super::super::{Conduit, MAX_HEAD_BYTES, MAX_HEADERS, streams::HTTP2_PREFACE};
+
+/// A longer JSON body is left to hyper.
+const MAX_BODY_BYTES: u64 = 1 << 20;
+
+pub enum Next {
+    /// More bytes are needed to tell.
+    Unclear,
+    /// An HTTP/1 request that is not MCP. `length` is `None` for a chunked body.
+    Plain {
+        head: usize,
+        length: Option<u64>,
+    },
+    /// It is MCP, or could turn out to be.
+    Judged,
+    Tunnel {
+        head: usize,
+        target: Location,
+    },
+    Tls,
+    /// Not HTTP.
+    Foreign,
+}
+
+/// Whatever leaves room for doubt is [`Next::Judged`].
+pub fn classify(conduit: &Conduit, bytes: &[u8]) -> Next {
+    let next = first(conduit, bytes);
+    // Once an answer is under way, the connection can no longer change hands.
+    let (mut rest, mut latest) = (bytes, first_size(&next));
+    while let Some(following) =
+        latest.and_then(|size| rest.get(size..)).filter(|following| !following.is_empty())
+    {
+        match first(conduit, following) {
+            Next::Judged => return Next::Judged,
+            other => (rest, latest) = (following, first_size(&other)),
+        }
+    }
+    next
+}
+
+fn first_size(next: &Next) -> Option<usize> {
+    match *next {
+        Next::Plain { head, length } => head.checked_add(usize::try_from(length?).ok()?),
+        _ => None,
+    }
+}
+
+fn first(conduit: &Conduit, bytes: &[u8]) -> Next {
+    if HTTP2_PREFACE.starts_with(bytes) && bytes != HTTP2_PREFACE {
+        return Next::Unclear;
+    } else if bytes.starts_with(HTTP2_PREFACE) {
+        return Next::Judged;
+    } else if bytes.starts_with(&[0x16]) {
+        return if conduit.target.tls { Next::Foreign } else { Next::Tls };
+    }
+    let mut fields = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut request = httparse::Request::new(&mut fields);
+    match request.parse(bytes) {
+        Ok(httparse::Status::Complete(head)) => {
+            request_kind(conduit, &request, head, &bytes[head..]).unwrap_or(Next::Judged)
+        }
+        Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD_BYTES => Next::Unclear,
+        // A lenient server may read what we cannot, so hyper turns it away.
+        _ if request.version.is_some()
+            || request.method.is_some_and(|method| ["POST", "PUT", "GET"].contains(&method)) =>
+        {
+            Next::Judged
+        }
+        _ => Next::Foreign,
+    }
+}
+
+/// `None` is [`Next::Judged`].
+fn request_kind(
+    conduit: &Conduit,
+    request: &httparse::Request,
+    head: usize,
+    body: &[u8],
+) -> Option<Next> {
+    let uri: Uri = request.path?.parse().ok()?;
+    if request.method? == "CONNECT" {
+        let target = Location::new(false, uri.host()?, uri.port_u16(), "")
+            .filter(|_| !conduit.target.tls)?;
+        return Some(Next::Tunnel { head, target });
+    }
+    let field = |field: &httparse::Header| {
+        Some((HeaderName::try_from(field.name).ok()?, HeaderValue::from_bytes(field.value).ok()?))
+    };
+    let headers: HeaderMap = request.headers.iter().map(field).collect::<Option<_>>()?;
+    let to_http2 = headers
+        .get_all(UPGRADE)
+        .iter()
+        .any(|value| value.as_bytes().to_ascii_lowercase().windows(2).any(|part| part == b"h2"));
+    if to_http2
+        || headers.contains_key(EXPECT)
+        || headers.contains_key(CONTENT_ENCODING)
+        || web::is_mcp(&headers, b"", false)
+    {
+        return None;
+    }
+    let framings: Vec<_> = headers
+        .iter()
+        .filter(|(name, _)| [CONTENT_LENGTH, TRANSFER_ENCODING].contains(name))
+        .collect();
+    let length = match framings[..] {
+        [] => Some(0),
+        [(name, value)] if name == CONTENT_LENGTH => {
+            Some(value.to_str().ok()?.parse::<u64>().ok()?)
+        }
+        [(_, value)] if value == "chunked" => None,
+        _ => return None,
+    };
+    let plain = Next::Plain { head, length };
+    let Some(length) = length else {
+        return match httparse::parse_chunk_size(body).ok()? {
+            httparse::Status::Complete((start, _)) if body.len() > start => {
+                (!web::may_be_json(&body[start..][..1])).then_some(plain)
+            }
+            _ => (body.len() < MAX_HEAD_BYTES).then_some(Next::Unclear),
+        };
+    };
+    let body = body.get(..usize::try_from(length).ok()?).unwrap_or(body);
+    if length == 0 {
+        // Only its response tells legacy SSE from any other event stream.
+        (!web::accepts_events(&headers)).then_some(plain)
+    } else if !web::may_be_json(body) {
+        Some(plain)
+    } else if (body.len() as u64) < length {
+        (length <= MAX_BODY_BYTES).then_some(Next::Unclear)
+    } else {
+        let is_known = conduit.web.conversations.knows(conduit, &conduit.locate(&uri, &headers).0);
+        (!web::is_mcp(&headers, body, is_known)).then_some(plain)
+    }
+}

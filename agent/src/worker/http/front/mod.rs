@@ -1,0 +1,203 @@
+//! Copies a connection byte for byte until it carries something that has to be judged.
+
+mod classify;
+
+use std::{io, pin::pin, time::Duration};
+
+use bytes::{Buf, BytesMut};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
+
+use self::classify::{Next, classify};
+use super::{
+    Conduit, MAX_HEAD_BYTES,
+    streams::{READ_BYTES, Rewound, Stream, copy},
+    tls,
+    upstream::open_tunnel,
+};
+
+/// A client that is silent for this long may be waiting for the server to speak first.
+const SILENCE: Duration = Duration::from_millis(200);
+/// Tunnels within tunnels.
+const MAX_TUNNELS: usize = 4;
+
+/// `buffer` is what the client has sent so far.
+pub async fn serve(
+    mut conduit: Conduit,
+    mut client: Stream,
+    mut buffer: BytesMut,
+) -> io::Result<()> {
+    let mut server: Option<Stream> = None;
+    // Bytes have passed, so the server's connection is of no use for anything else.
+    let mut is_used = false;
+    loop {
+        let next = match &mut server {
+            Some(server) => relay(&conduit, &mut client, &mut buffer, server, &mut is_used).await?,
+            None => {
+                match tokio::time::timeout(SILENCE, await_next(&conduit, &mut client, &mut buffer))
+                    .await
+                {
+                    Ok(next) => next?,
+                    Err(_) => Some(Next::Unclear),
+                }
+            }
+        };
+        match next {
+            None => return Ok(()),
+            Some(Next::Judged) => break,
+            Some(Next::Tls) => {
+                conduit.pool.keep(server.take().map(Ok));
+                let Some(plain) = tls::open(&mut conduit, client, buffer).await? else {
+                    return Ok(());
+                };
+                (client, buffer) = plain;
+            }
+            Some(Next::Tunnel { head, target }) if server.is_some() => {
+                let (request, server) = (
+                    buffer.split_to(head).freeze(),
+                    server.as_mut().ok_or(io::ErrorKind::NotConnected)?,
+                );
+                let (is_open, response) = open_tunnel(server, &request).await?;
+                client.write_all(&response).await?;
+                is_used = !is_open;
+                if is_open && conduit.tunnels.len() < MAX_TUNNELS {
+                    conduit.tunnels.push(request);
+                    conduit.target = target;
+                } else if is_open {
+                    return Err(io::Error::other("too many tunnels"));
+                }
+            }
+            Some(next) => match conduit.connect(false).await {
+                Ok((stream, _)) => server = Some(stream),
+                Err(error) if matches!(next, Next::Foreign) || buffer.is_empty() => {
+                    return Err(error);
+                }
+                // hyper puts it in a response.
+                Err(error) => {
+                    conduit.pool.keep(Some(Err(error)));
+                    break;
+                }
+            },
+        }
+    }
+    conduit.pool.keep(server.filter(|_| !is_used && !conduit.target.tls).map(Ok));
+    conduit.relayed().into_iter().for_each(|relayed| relayed.release_stderr());
+    conduit.serve(Rewound::stream(buffer, client)).await;
+    Ok(())
+}
+
+/// Returns whether there were more bytes.
+async fn fill(client: &mut (impl AsyncRead + Unpin), buffer: &mut BytesMut) -> io::Result<bool> {
+    buffer.reserve(READ_BYTES / 4);
+    Ok(client.read_buf(buffer).await? > 0)
+}
+
+/// `None` at the end of the stream.
+async fn await_next(
+    conduit: &Conduit,
+    client: &mut (impl AsyncRead + Unpin),
+    buffer: &mut BytesMut,
+) -> io::Result<Option<Next>> {
+    loop {
+        match classify(conduit, buffer) {
+            Next::Unclear if fill(client, buffer).await? => {}
+            // A server could act on half a request, so that goes nowhere.
+            Next::Unclear => return Ok(None),
+            next => return Ok(Some(next)),
+        }
+    }
+}
+
+/// Copies both ways. Returns what it cannot pass on, or `None` when the connection has ended.
+async fn relay(
+    conduit: &Conduit,
+    client: &mut Stream,
+    buffer: &mut BytesMut,
+    server: &mut Stream,
+    is_used: &mut bool,
+) -> io::Result<Option<Next>> {
+    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
+        (split(client), split(server));
+    let mut responses = pin!(copy(&mut from_server, &mut to_client));
+    let mut requests = pin!(async {
+        loop {
+            match await_next(conduit, &mut from_client, buffer).await? {
+                Some(Next::Plain { head, length }) => {
+                    *is_used = true;
+                    let mut body = Body { from: &mut from_client, to: &mut to_server, buffer };
+                    body.pass((head as u64).saturating_add(length.unwrap_or(0))).await?;
+                    if length.is_none() {
+                        body.pass_chunks().await?;
+                    }
+                }
+                Some(next @ Next::Tls) if !*is_used => return Ok(Some(next)),
+                Some(Next::Foreign | Next::Tls) => {
+                    to_server.write_all_buf(buffer).await?;
+                    to_server.flush().await?;
+                    return copy(&mut from_client, &mut to_server).await.map(|()| None);
+                }
+                None => return to_server.shutdown().await.map(|()| None),
+                next => return Ok(next),
+            }
+        }
+    });
+    tokio::select! {
+        next = &mut requests => match next {
+            // The server may have answered before it stopped reading.
+            Ok(None) => responses.await.map(|()| None),
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => responses.await.map(|()| None),
+            next => next,
+        },
+        ended = &mut responses => {
+            ended?;
+            requests.await.map(|_| None)
+        }
+    }
+}
+
+struct Body<'a, R, W> {
+    from: &'a mut R,
+    to: &'a mut W,
+    buffer: &'a mut BytesMut,
+}
+
+impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Body<'_, R, W> {
+    async fn more(&mut self) -> io::Result<()> {
+        let has_more = self.buffer.len() < MAX_HEAD_BYTES && fill(self.from, self.buffer).await?;
+        if has_more { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    }
+
+    async fn pass(&mut self, mut length: u64) -> io::Result<()> {
+        while length > 0 {
+            if self.buffer.is_empty() {
+                self.buffer.reserve(READ_BYTES);
+                self.more().await?;
+            }
+            let count = length.min(self.buffer.len() as u64) as usize;
+            self.to.write_all(&self.buffer[..count]).await?;
+            self.to.flush().await?;
+            self.buffer.advance(count);
+            length -= count as u64;
+        }
+        Ok(())
+    }
+
+    async fn pass_chunks(&mut self) -> io::Result<()> {
+        loop {
+            match httparse::parse_chunk_size(self.buffer).map_err(|_| io::ErrorKind::InvalidData)? {
+                httparse::Status::Partial => self.more().await?,
+                httparse::Status::Complete((line, 0)) => break self.pass(line as u64).await?,
+                httparse::Status::Complete((line, size)) => {
+                    self.pass(size.saturating_add(line as u64 + 2)).await?
+                }
+            }
+        }
+        // Trailers, up to a blank line.
+        loop {
+            match self.buffer.iter().position(|&byte| byte == b'\n') {
+                None => self.more().await?,
+                Some(end @ ..=1) => return self.pass(end as u64 + 1).await,
+                Some(end) => self.pass(end as u64 + 1).await?,
+            }
+        }
+    }
+}

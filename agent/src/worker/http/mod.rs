@@ -1,0 +1,152 @@
+//! The HTTP relay, for connections that the gates hand over and for `mcpward gateway`.
+//!
+//! A connection starts in [`front`], which copies whatever is not MCP. TLS goes through [`tls`] and
+//! back. From its first MCP request on, hyper serves it, and each request is an [`exchange`].
+
+mod answer;
+mod bodies;
+mod conversations;
+mod events;
+mod exchange;
+pub mod front;
+mod streams;
+mod tls;
+mod trust;
+mod upstream;
+
+use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderMap, Uri, header::HOST, uri::Authority};
+use hyper::service::service_fn;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
+use mcpward_engine::{identity::Identity, web::Location};
+
+use self::{conversations::Conversations, upstream::Pool};
+pub use self::{
+    streams::{Stream, tune},
+    trust::{HTTP1, HTTP2, Trust, provider},
+};
+use super::{hub::Hub, relayed::Relayed};
+
+const MAX_HEADERS: usize = 256;
+const MAX_HEAD_BYTES: usize = 256 * 1024;
+/// Large enough that flow control does not slow a message down.
+const WINDOW_BYTES: u32 = 16 << 20;
+/// How long the gateway keeps a connection that sends no request.
+pub const GATEWAY_IDLE: Duration = Duration::from_secs(300);
+
+/// What every connection shares.
+pub struct Web {
+    pub hub: Arc<Hub>,
+    trust: Trust,
+    conversations: Conversations,
+    certificates: tls::Certificates,
+}
+
+impl Web {
+    pub fn new(hub: Arc<Hub>, trust: Trust) -> Arc<Self> {
+        Arc::new(Self {
+            hub,
+            trust,
+            conversations: Default::default(),
+            certificates: Default::default(),
+        })
+    }
+
+    /// Records the calls that are still unanswered.
+    pub fn close(&self) {
+        self.conversations.clear();
+    }
+}
+
+/// How a connection reached the relay.
+pub enum Link {
+    Kernel(Relayed),
+    Gateway { peer: IpAddr, has_tls: bool, rewrite_host: bool },
+}
+
+/// One client's connection, and the way on to its server.
+pub struct Conduit {
+    web: Arc<Web>,
+    link: Link,
+    caller: Identity,
+    /// What is dialled: an address, the far end of a tunnel, a TLS server name or the gateway's
+    /// upstream.
+    target: Location,
+    /// The `CONNECT` requests that lead to it.
+    tunnels: Vec<Bytes>,
+    pool: Pool,
+}
+
+impl Conduit {
+    pub fn new(web: Arc<Web>, link: Link, caller: Identity, target: Location) -> Self {
+        Self { web, link, caller, target, tunnels: Vec::new(), pool: Pool::default() }
+    }
+
+    fn relayed(&self) -> Option<&Relayed> {
+        match &self.link {
+            Link::Kernel(relayed) => Some(relayed),
+            Link::Gateway { .. } => None,
+        }
+    }
+
+    /// A request's URL, and another that it could be taken for. `Host` is only the client's word,
+    /// so it counts for no more than the name of a plain-HTTP server.
+    fn locate(&self, uri: &Uri, headers: &HeaderMap) -> (Location, Option<Location>) {
+        let dialled = Location { path: uri.path().to_owned(), ..self.target.clone() };
+        let authority = uri
+            .authority()
+            .cloned()
+            .or_else(|| Authority::try_from(headers.get(HOST)?.as_bytes()).ok());
+        let claimed = authority.and_then(|named| {
+            Location::new(dialled.tls, named.host(), named.port_u16(), uri.path())
+        });
+        let Some(claimed) =
+            claimed.filter(|claimed| self.relayed().is_some() && *claimed != dialled)
+        else {
+            return (dialled, None);
+        };
+        let is_for_a_proxy = uri.scheme().is_some() && headers.contains_key(HOST);
+        if dialled.tls || !self.tunnels.is_empty() {
+            (dialled, Some(claimed))
+        } else if is_for_a_proxy {
+            (claimed, Some(dialled))
+        } else if claimed.is_literal() && !claimed.has_host(&dialled.host) {
+            (dialled, Some(claimed))
+        } else {
+            (Location { port: dialled.port, ..claimed }, Some(dialled))
+        }
+    }
+
+    /// Serves the connection until either side ends it.
+    pub async fn serve(self, client: Stream) {
+        let mut server = auto::Builder::new(TokioExecutor::new());
+        let idle = self.relayed().is_none().then_some(GATEWAY_IDLE);
+        server
+            .http1()
+            .preserve_header_case(true)
+            .auto_date_header(false)
+            .max_headers(MAX_HEADERS)
+            .timer(TokioTimer::new())
+            .header_read_timeout(idle);
+        server
+            .http2()
+            .auto_date_header(false)
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .initial_connection_window_size(WINDOW_BYTES);
+        let conduit = Arc::new(self);
+        let service = service_fn(move |request| {
+            let conduit = conduit.clone();
+            async move { Ok::<_, Infallible>(exchange::serve(conduit, request).await) }
+        });
+        if let Err(error) =
+            server.serve_connection_with_upgrades(TokioIo::new(client), service).await
+        {
+            tracing::debug!("a client's connection failed: {error}");
+        }
+    }
+}

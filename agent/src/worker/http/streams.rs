@@ -1,0 +1,158 @@
+//! Byte streams.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::{Buf, BytesMut};
+use rustix::net::sockopt;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf},
+    net::TcpStream,
+};
+
+pub const READ_BYTES: usize = 64 * 1024;
+pub const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
+pub type Stream = Box<dyn Duplex>;
+
+/// A stream may idle for hours, and only keep-alive probes show that its peer has vanished.
+pub fn tune(socket: TcpStream) -> io::Result<Stream> {
+    socket.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;
+    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
+    Ok(Box::new(socket))
+}
+
+/// Copies to the end of the stream, and passes that end on.
+pub async fn copy(
+    from: &mut (impl AsyncRead + Unpin),
+    to: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<()> {
+    let mut buffer = BytesMut::with_capacity(READ_BYTES);
+    while from.read_buf(&mut buffer).await? > 0 {
+        to.write_all(&buffer).await?;
+        to.flush().await?;
+        buffer.clear();
+    }
+    to.shutdown().await
+}
+
+/// A stream whose first bytes were already read.
+pub struct Rewound {
+    start: BytesMut,
+    stream: Stream,
+    frames: Option<Frames>,
+}
+
+impl Rewound {
+    pub fn stream(start: BytesMut, stream: Stream) -> Stream {
+        let frames = start
+            .starts_with(HTTP2_PREFACE)
+            .then(|| Frames { skip: HTTP2_PREFACE.len(), ..Frames::default() });
+        Box::new(Self { start, stream, frames })
+    }
+}
+
+/// A client of HTTP/2 without TLS may have had the real server's SETTINGS before it was taken over.
+/// It then acknowledges two, and hyper takes the second for an error. This gives that frame a type
+/// that hyper ignores.
+#[derive(Default)]
+struct Frames {
+    skip: usize,
+    /// How much of a frame's length has been read, and its value so far.
+    position: usize,
+    length: usize,
+    count: usize,
+    acknowledgements: usize,
+}
+
+impl Frames {
+    fn mend(&mut self, bytes: &mut [u8]) {
+        const SETTINGS: u8 = 4;
+        const UNASSIGNED: u8 = 0xee;
+        /// The flags and the stream.
+        const REST_OF_HEADER: usize = 5;
+        for byte in bytes {
+            if self.skip > 0 {
+                self.skip -= 1;
+            } else if self.position < 3 {
+                (self.position, self.length) =
+                    (self.position + 1, self.length << 8 | usize::from(*byte));
+            } else {
+                let is_acknowledgement = *byte == SETTINGS && self.length == 0 && self.count > 0;
+                self.acknowledgements += usize::from(is_acknowledgement);
+                if is_acknowledgement && self.acknowledgements > 1 {
+                    *byte = UNASSIGNED;
+                }
+                *self = Self {
+                    skip: REST_OF_HEADER + self.length,
+                    position: 0,
+                    length: 0,
+                    count: self.count + 1,
+                    ..*self
+                };
+            }
+        }
+    }
+}
+
+impl AsyncRead for Rewound {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        if self.start.is_empty() {
+            ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
+        } else {
+            let count = self.start.len().min(buffer.remaining());
+            buffer.put_slice(&self.start[..count]);
+            self.start.advance(count);
+            if self.start.is_empty() {
+                self.start = BytesMut::new();
+            }
+        }
+        if let Some(frames) = self.frames.as_mut().filter(|frames| frames.acknowledgements < 2) {
+            frames.mend(&mut buffer.filled_mut()[before..]);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Rewound {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        parts: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,126 @@
+//! Verifies upstream servers, against the system's roots or `SSL_CERT_FILE`.
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor, verify_server_name,
+    },
+    crypto::{self, CryptoProvider},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+    server::ParsedCertificate,
+};
+use tokio_rustls::TlsConnector;
+
+pub const HTTP1: &[u8] = b"http/1.1";
+pub const HTTP2: &[u8] = b"h2";
+
+static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(crypto::aws_lc_rs::default_provider()));
+
+pub fn provider() -> Arc<CryptoProvider> {
+    PROVIDER.clone()
+}
+
+pub struct Trust {
+    http1: TlsConnector,
+    either: TlsConnector,
+}
+
+impl Trust {
+    pub fn load() -> Result<Self, Error> {
+        let certificates = rustls_native_certs::load_native_certs().certs;
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates.iter().cloned());
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?;
+        let config = builder
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier { roots, certificates }))
+            .with_no_client_auth();
+        let offering = |protocols: &[&[u8]]| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+            TlsConnector::from(Arc::new(config))
+        };
+        Ok(Self { http1: offering(&[HTTP1]), either: offering(&[HTTP2, HTTP1]) })
+    }
+
+    pub fn connector(&self, with_http2: bool) -> &TlsConnector {
+        if with_http2 { &self.either } else { &self.http1 }
+    }
+}
+
+/// The usual checks, and one thing that OpenSSL accepts and webpki does not: a server whose own
+/// certificate is a trusted root, as `openssl req -x509` makes them.
+#[derive(Debug)]
+struct Verifier {
+    roots: RootCertStore,
+    certificates: Vec<CertificateDer<'static>>,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer,
+        chain: &[CertificateDer],
+        name: &ServerName,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        match verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            &self.roots,
+            chain,
+            now,
+            PROVIDER.signature_verification_algorithms.all,
+        ) {
+            // webpki has checked the dates by the time it finds this.
+            Err(Error::InvalidCertificate(CertificateError::Other(other)))
+                if matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) =>
+            {
+                self.certificates
+                    .iter()
+                    .find(|root| *root == leaf)
+                    .ok_or(CertificateError::UnknownIssuer)?;
+            }
+            result => result?,
+        }
+        verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        crypto::verify_tls12_signature(
+            message,
+            leaf,
+            signed,
+            &PROVIDER.signature_verification_algorithms,
+        )
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        crypto::verify_tls13_signature(
+            message,
+            leaf,
+            signed,
+            &PROVIDER.signature_verification_algorithms,
+        )
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        PROVIDER.signature_verification_algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,68 @@
+//! Servers that listen, and a client for them.
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+use super::{STATE, Scene, Talk, quote};
+
+pub struct Listener {
+    pub talk: Talk,
+    pub port: u16,
+}
+
+impl Listener {
+    pub fn url(&self, path: &str) -> String {
+        format!("http://127.0.0.1:{}{path}", self.port)
+    }
+
+    pub fn https(&self, path: &str) -> String {
+        format!("https://localhost:{}{path}", self.port)
+    }
+}
+
+impl Scene {
+    /// Starts a server that prints its port, outside any agent's scope.
+    pub fn listen(&self, line: &str) -> Listener {
+        let mut talk = self.start(line);
+        Listener { port: talk.receive().as_u64().unwrap() as u16, talk }
+    }
+
+    pub fn gateway(&self, flags: &str) -> Listener {
+        let talk =
+            self.start(&format!("mcpward gateway policy {STATE} --listen 127.0.0.1:0 {flags}"));
+        talk.await_stderr("events go to");
+        let port = talk
+            .stderr()
+            .split("127.0.0.1:")
+            .nth(1)
+            .unwrap()
+            .split(';')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
+        Listener { talk, port }
+    }
+
+    /// Makes root.pem, which every later command trusts, and server.pem.
+    pub fn with_certificates(self) -> Self {
+        let mut root = CertificateParams::default();
+        root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        root.distinguished_name.push(DnType::CommonName, "the server's own CA");
+        let root = CertifiedIssuer::self_signed(root, KeyPair::generate().unwrap()).unwrap();
+        let names = ["localhost", "127.0.0.1", "mcp.test", "other.test"].map(String::from);
+        let key = KeyPair::generate().unwrap();
+        let leaf = CertificateParams::new(names).unwrap().signed_by(&key, &root).unwrap();
+        self.write("root.pem", &root.pem());
+        self.write("server.pem", &(leaf.pem() + &root.pem() + &key.serialize_pem()));
+        self
+    }
+}
+
+/// Posts `body`, with none of the headers that an SDK would add.
+pub fn curl(url: &str, body: &str) -> String {
+    format!(
+        "curl -sS -m 60 -H content-type:application/json --data-binary {} {}",
+        quote(body),
+        quote(url)
+    )
+}
