@@ -1,6 +1,6 @@
 //! `mcpward gateway`: the HTTP relay as a reverse proxy, which needs no privilege.
 
-use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use mcpward_engine::{identity::Identity, web::Location};
@@ -71,8 +71,7 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
         rewrite_host: options.rewrite_host,
     });
 
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().thread_name("relay").enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let addresses: Vec<_> = tokio::net::lookup_host(&options.listen)
             .await
@@ -90,8 +89,10 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
             listener.local_addr()?,
             state.events_place()
         ));
-        hub.spawn(accept(listener, door.clone()));
-        stop.notified().await;
+        tokio::select! {
+            () = accept(listener, &door) => {}
+            () = stop.notified() => {}
+        }
         hub.stop().await;
         anyhow::Ok(())
     })?;
@@ -100,15 +101,15 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
     Ok(())
 }
 
-async fn accept(listener: TcpListener, door: Arc<Door>) {
+async fn accept(listener: TcpListener, door: &Arc<Door>) {
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = room.clone().acquire_owned().await {
-        match listener.accept().await {
+        match listener.accept().await.and_then(|(client, peer)| Ok((client.into_std()?, peer))) {
             Ok((client, peer)) => {
-                let serving = door.clone().serve(client, peer);
-                door.web.hub.spawn(async move {
-                    serving.await;
-                    drop(place);
+                let own = door.clone();
+                door.web.spawn(client, move |client| async move {
+                    let _place = place;
+                    own.serve(client, peer).await
                 });
             }
             // Out of descriptors, most likely.
@@ -118,14 +119,12 @@ async fn accept(listener: TcpListener, door: Arc<Door>) {
 }
 
 impl Door {
-    async fn serve(self: Arc<Self>, client: TcpStream, peer: SocketAddr) -> Option<()> {
+    async fn serve(&self, client: TcpStream, peer: SocketAddr) -> io::Result<()> {
         // hyper's own time limit starts only with the first byte.
-        tokio::time::timeout(http::GATEWAY_IDLE, client.readable()).await.ok()?.ok()?;
-        let mut client = http::tune(client).ok()?;
+        tokio::time::timeout(http::GATEWAY_IDLE, client.readable()).await??;
+        let mut client = http::tune(client)?;
         if let Some(tls) = &self.tls {
-            client = Box::new(
-                tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(client)).await.ok()?.ok()?,
-            );
+            client = Box::new(tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(client)).await??);
         }
         let link = Link::Gateway {
             peer: peer.ip().to_canonical(),
@@ -135,7 +134,7 @@ impl Door {
         Conduit::new(self.web.clone(), link, Identity::default(), self.upstream.clone())
             .serve(client)
             .await;
-        Some(())
+        Ok(())
     }
 }
 

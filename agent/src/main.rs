@@ -18,6 +18,9 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     cli::main()
 }

@@ -39,7 +39,7 @@ pub fn check() -> Result<()> {
             "run it as root, with sudo"
         };
         bail!(
-            "this command lacks privilege; {fix}. `mcpward proxy` needs none. Missing:\n  {}",
+            "this command lacks privilege; {fix}. `mcpward proxy` and `gateway` need none. Missing:\n  {}",
             missing.join("\n  ")
         );
     }

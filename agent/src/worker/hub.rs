@@ -49,16 +49,10 @@ impl Hub {
         Session::new(self.server(identity), self.events.ids.clone())
     }
 
-    /// Runs a task until it ends or the agent stops.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+    /// Ready when the agent stops, which waits for this to be dropped.
+    pub fn stopped(&self) -> impl Future<Output = ()> + use<> {
         let mut orders = self.subscribe();
-        tokio::spawn(async move {
-            tokio::select! {
-                biased;
-                () = task => {}
-                _ = orders.wait_for(|orders| orders.stop) => {}
-            }
-        });
+        async move { drop(orders.wait_for(|orders| orders.stop).await) }
     }
 
     /// Puts a changed policy in force, or says why the last good one stays.

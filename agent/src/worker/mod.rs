@@ -38,6 +38,8 @@ use crate::{
     sys::Credentials,
 };
 
+/// Judging a longer message would hold up the other sessions on its thread.
+const HEAVY_BYTES: usize = 4 << 20;
 /// The id of `nobody`, for a host that has no such name.
 const OVERFLOW_ID: u32 = 65534;
 
@@ -154,11 +156,6 @@ pub fn main() -> Result<()> {
     worker.web.close();
     runtime.shutdown_background();
     Ok(())
-}
-
-/// Judges `bytes` of traffic. If that takes long, other sessions first move off this thread.
-fn heavy<T>(bytes: usize, judge: impl FnOnce() -> T) -> T {
-    if bytes > 4 << 20 { tokio::task::block_in_place(judge) } else { judge() }
 }
 
 fn drop_privilege() -> Result<()> {

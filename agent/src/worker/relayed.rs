@@ -13,7 +13,7 @@ use std::{
 };
 
 use mcpward_engine::{identity::Identity, web::Location};
-use tokio::{net::TcpStream, sync::oneshot};
+use tokio::sync::oneshot;
 
 use super::{
     Worker,
@@ -77,17 +77,10 @@ pub fn start(
     let client = std::net::TcpStream::from(
         client.ok_or_else(|| io::Error::other("the worker is out of descriptors"))?,
     );
-    client.set_nonblocking(true)?;
-    let client = http::tune(TcpStream::from_std(client)?)?;
-    let serving = http::front::serve(
-        Conduit::new(worker.web.clone(), link, caller, locate(destination)),
-        client,
-        first.into(),
-    );
-    worker.hub.spawn(async move {
-        if let Err(error) = serving.await {
-            tracing::debug!("a connection to {destination} failed: {error}");
-        }
+    let (conduit, first) =
+        (Conduit::new(worker.web.clone(), link, caller, locate(destination)), first.into());
+    worker.web.spawn(client, |client| async {
+        http::front::serve(conduit, http::tune(client)?, first).await
     });
     Ok(())
 }

@@ -83,6 +83,10 @@ impl Excerpt {
 
 /// `text` masked and cut short.
 pub(crate) fn text(text: &str) -> String {
+    // Most names and ids are too short and too plain to match any pattern.
+    if text.len() <= 12 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        return text.to_owned();
+    }
     part(text, 0..text.len())
 }
 
@@ -130,7 +134,10 @@ fn part(text: &str, shown: Range<usize>) -> String {
 }
 
 fn spans<'a>(patterns: &'a [Regex], text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
-    let captures = patterns.iter().flat_map(move |pattern| pattern.captures_iter(text));
+    let captures = patterns
+        .iter()
+        .filter(|pattern| pattern.is_match(text))
+        .flat_map(move |pattern| pattern.captures_iter(text));
     captures.filter_map(|groups| Some(groups.iter().skip(1).flatten().next()?.range()))
 }
 

@@ -266,6 +266,12 @@ impl<'a> Value<'a> {
 /// Whether a lenient reader takes `name` for the ASCII word `word`. Go and .NET ignore case, Go
 /// even for the long s and the Kelvin sign, and C libraries stop at a NUL.
 pub(crate) fn resembles(name: &str, word: &str) -> bool {
+    // Nearly every key differs in its first letter.
+    if let (Some(a @ ..0x80), Some(b)) = (name.bytes().next(), word.bytes().next())
+        && !a.eq_ignore_ascii_case(&b)
+    {
+        return false;
+    }
     let folded = name.chars().take_while(|&c| c != '\0').map(|c| match c {
         'ſ' => 's',
         '\u{212a}' => 'k',

@@ -11,7 +11,7 @@ use http::{
 use hyper::body::Incoming;
 use mcpward_engine::{
     mcp::{Forward, Reply, Ticket},
-    web::{self, Remote, SESSION_ID, sse},
+    web::{self, SESSION_ID, sse},
 };
 
 use super::{
@@ -19,6 +19,7 @@ use super::{
     bodies::{self, Body, Start, respond},
     conversations::Conversation,
     events,
+    place::Call,
 };
 
 /// A request that has gone to the server.
@@ -26,7 +27,7 @@ pub struct Exchange {
     pub conduit: Arc<Conduit>,
     /// `None` for a GET that has yet to show itself to be MCP.
     pub conversation: Option<Arc<Conversation>>,
-    pub remote: Remote,
+    pub call: Call,
     pub ticket: Ticket,
     /// A batch of errors for the members that were taken out of the request.
     pub errors: Vec<u8>,
@@ -52,7 +53,7 @@ impl Exchange {
     pub fn new(
         conduit: Arc<Conduit>,
         conversation: Option<Arc<Conversation>>,
-        remote: Remote,
+        call: Call,
         head: &Parts,
     ) -> Self {
         let (method, uri, version, headers) =
@@ -60,7 +61,7 @@ impl Exchange {
         Self {
             conduit,
             conversation,
-            remote,
+            call,
             ticket: Ticket::default(),
             errors: Vec::new(),
             may_resume: false,
@@ -82,12 +83,16 @@ impl Exchange {
         let (status, conduit) = (response.status(), self.conduit.clone());
         self.track_session(&conversation, &response);
         if status.is_success() {
-            conduit.web.conversations.learn(&conduit, &self.remote.url);
+            if !self.call.is_known {
+                conduit.web.conversations.learn(&conduit, self.call.place.key.clone());
+            }
             conduit
                 .relayed()
                 .filter(|_| conduit.tunnels.is_empty())
                 .into_iter()
                 .for_each(|relayed| relayed.learn());
+        }
+        if status.is_success() && self.ticket.awaits_a_challenge() {
             let (refusal, end) = conversation.learning(|session, policy, now| {
                 session.judge_acceptance(policy, &mut self.ticket, now)
             });
@@ -112,14 +117,14 @@ impl Exchange {
         let (conversations, status) = (&self.conduit.web.conversations, response.status());
         match (self.headers.get(SESSION_ID), response.headers().get(SESSION_ID)) {
             (None, Some(given)) => {
-                conversations.name(&self.conduit, &self.remote, given, Some(conversation.clone()));
+                conversations.name(&self.conduit, &self.call, given, Some(conversation.clone()));
                 self.headers.insert(SESSION_ID, given.clone());
             }
             (Some(own), _)
                 if status == StatusCode::NOT_FOUND
                     || (self.method == Method::DELETE && status.is_success()) =>
             {
-                conversations.name(&self.conduit, &self.remote, own, None);
+                conversations.name(&self.conduit, &self.call, own, None);
             }
             _ => {}
         }
@@ -136,7 +141,7 @@ impl Exchange {
         {
             let description = format!(
                 "the answers of {} travel on a stream that is older than the agent, and go unjudged",
-                self.remote.url.authority()
+                self.call.place.url.authority()
             );
             self.conduit.web.hub.events.gap("worker", description, 1);
         }
@@ -151,7 +156,7 @@ impl Exchange {
 
     async fn answer_whole(
         mut self,
-        conversation: &Conversation,
+        conversation: &Arc<Conversation>,
         response: Response<Incoming>,
     ) -> Response<Body> {
         let (mut head, body) = response.into_parts();
@@ -176,10 +181,12 @@ impl Exchange {
             && (head.status.is_success() || decoded.windows(7).any(|word| word == b"jsonrpc"));
         let mut replaced = None;
         if is_message {
-            let verdict = crate::worker::heavy(decoded.len(), || {
-                conversation
-                    .learning(|session, policy, now| session.judge_answer(policy, &decoded, now))
-            });
+            let body = decoded.clone();
+            let verdict = conversation
+                .weighing(body.len(), move |session, policy, now| {
+                    session.judge_answer(policy, &body, now)
+                })
+                .await;
             self.conduit.carry_out(verdict.end);
             replaced = match verdict.forward {
                 Forward::Original => None,

@@ -14,12 +14,18 @@ use http::HeaderValue;
 use mcpward_engine::{
     mcp::Session,
     policy::Policy,
-    web::{Location, Remote, Transport},
+    web::{Location, Transport},
 };
 use tokio::sync::mpsc;
 
-use super::{Conduit, Link};
-use crate::{lock, worker::hub::Hub};
+use super::{
+    Conduit, Link,
+    place::{Call, Place},
+};
+use crate::{
+    lock,
+    worker::{HEAVY_BYTES, hub::Hub},
+};
 
 /// One user's entries give way to that user's alone.
 const MAX_PER_OWNER: usize = 16 * 1024;
@@ -38,13 +44,9 @@ pub struct Conversation {
 }
 
 impl Conversation {
-    pub fn new(
-        conduit: &Conduit,
-        remote: Remote,
-        stream: Option<mpsc::Sender<Bytes>>,
-    ) -> Arc<Self> {
+    pub fn new(conduit: &Conduit, call: &Call, stream: Option<mpsc::Sender<Bytes>>) -> Arc<Self> {
         let hub = conduit.web.hub.clone();
-        let mut server = hub.server(conduit.caller.clone()).at(remote);
+        let mut server = hub.server(conduit.caller.clone()).at(call.remote(conduit));
         if let Link::Gateway { peer, .. } = conduit.link {
             server.label("client.address", peer.to_string());
         }
@@ -80,6 +82,23 @@ impl Conversation {
         })
     }
 
+    /// [`Self::learning`], off the connection's thread if the message has many `bytes`.
+    pub async fn weighing<T: Send + 'static>(
+        self: &Arc<Self>,
+        bytes: usize,
+        work: impl FnOnce(&mut Session, &Policy, SystemTime) -> T + Send + 'static,
+    ) -> T {
+        if bytes <= HEAVY_BYTES {
+            return self.learning(work);
+        }
+        let conversation = self.clone();
+        match tokio::task::spawn_blocking(move || conversation.learning(work)).await {
+            Ok(result) => result,
+            // The agent is exiting.
+            Err(_) => std::future::pending().await,
+        }
+    }
+
     /// Whether its answers travel on a stream that is older than the agent.
     pub fn is_half_seen(&self) -> Option<&OnceLock<()>> {
         let is_legacy = lock(&self.session)
@@ -103,8 +122,7 @@ type Owner = (u64, Option<u32>);
 /// A session's rules go by the URL that it was made with, so that is in its key exactly.
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
-    url: Location,
-    alias: Option<Location>,
+    place: Arc<Place>,
     name: Name,
 }
 
@@ -162,54 +180,51 @@ impl Conversations {
         lock(&self.0).0.clear();
     }
 
-    pub fn knows(&self, conduit: &Conduit, url: &Location) -> bool {
-        self.tables(conduit, |tables| tables.known.contains_key(&url.key()))
+    pub fn knows(&self, conduit: &Conduit, place: &Place) -> bool {
+        self.tables(conduit, |tables| {
+            tables.known.get_mut(&place.key).map(|used| *used = Instant::now()).is_some()
+        })
     }
 
-    /// Called once a server has accepted MCP at this URL.
-    pub fn learn(&self, conduit: &Conduit, url: &Location) {
-        self.tables(conduit, |tables| tables.known.insert(url.key(), Instant::now()));
+    /// Called once a server has accepted MCP at the URL with this key.
+    pub fn learn(&self, conduit: &Conduit, key: String) {
+        self.tables(conduit, |tables| tables.known.insert(key, Instant::now()));
     }
 
     /// An id that is new to us is that of a session older than the agent.
-    pub fn of_id(&self, conduit: &Conduit, remote: Remote, id: &HeaderValue) -> Arc<Conversation> {
-        self.entry(conduit, remote, Name::Id(detached(id)), false)
+    pub fn of_id(&self, conduit: &Conduit, call: &Call, id: &HeaderValue) -> Arc<Conversation> {
+        self.entry(conduit, call, Name::Id(detached(id)), false)
     }
 
     /// `is_opening` says that the request is an `initialize`, each of which starts afresh.
-    pub fn of_client(
-        &self,
-        conduit: &Conduit,
-        remote: Remote,
-        is_opening: bool,
-    ) -> Arc<Conversation> {
+    pub fn of_client(&self, conduit: &Conduit, call: &Call, is_opening: bool) -> Arc<Conversation> {
         let peer = if let Link::Gateway { peer, .. } = conduit.link { Some(peer) } else { None };
         let name = Name::Client {
             pid: conduit.caller.pid,
             peer,
-            authenticated: remote.authenticated,
-            transport: remote.transport,
+            authenticated: call.authenticated,
+            transport: call.transport,
         };
-        self.entry(conduit, remote, name, is_opening)
+        self.entry(conduit, call, name, is_opening)
     }
 
     pub fn of_request(
         &self,
         conduit: &Conduit,
-        remote: Remote,
+        call: &Call,
         is_opening: bool,
     ) -> Arc<Conversation> {
-        self.of_client(conduit, remote, is_opening).branch()
+        self.of_client(conduit, call, is_opening).branch()
     }
 
     fn entry(
         &self,
         conduit: &Conduit,
-        remote: Remote,
+        call: &Call,
         name: Name,
         is_opening: bool,
     ) -> Arc<Conversation> {
-        let key = Key { url: remote.url.clone(), alias: remote.alias.clone(), name };
+        let key = Key { place: call.place.clone(), name };
         self.tables(conduit, |tables| match tables.sessions.get_mut(&key) {
             Some(entry) if !(is_opening && entry.was_initialized) => {
                 entry.used = Instant::now();
@@ -217,7 +232,7 @@ impl Conversations {
                 entry.conversation.clone()
             }
             _ => {
-                let conversation = Conversation::new(conduit, remote, None);
+                let conversation = Conversation::new(conduit, call, None);
                 tables.sessions.insert(
                     key,
                     Entry {
@@ -235,15 +250,11 @@ impl Conversations {
     pub fn name(
         &self,
         conduit: &Conduit,
-        remote: &Remote,
+        call: &Call,
         id: &HeaderValue,
         conversation: Option<Arc<Conversation>>,
     ) {
-        let key = Key {
-            url: remote.url.clone(),
-            alias: remote.alias.clone(),
-            name: Name::Id(detached(id)),
-        };
+        let key = Key { place: call.place.clone(), name: Name::Id(detached(id)) };
         self.tables(conduit, |tables| match conversation {
             Some(conversation) => tables
                 .sessions
@@ -262,18 +273,18 @@ impl Conversations {
         self.tables(conduit, |tables| {
             tables.endpoints.insert((url.key(), query), Arc::downgrade(conversation))
         });
-        self.learn(conduit, url);
+        self.learn(conduit, url.key());
     }
 
     pub fn of_endpoint(
         &self,
         conduit: &Conduit,
-        url: &Location,
+        place: &Place,
         query: &str,
     ) -> Option<Arc<Conversation>> {
         self.tables(conduit, |tables| {
             (!tables.endpoints.is_empty())
-                .then(|| tables.endpoints.get(&(url.key(), query.to_owned()))?.upgrade())?
+                .then(|| tables.endpoints.get(&(place.key.clone(), query.to_owned()))?.upgrade())?
         })
     }
 }
@@ -287,8 +298,11 @@ impl Tables {
     /// Returns whether anything is left.
     fn sweep(&mut self, idle: Duration) -> bool {
         self.sessions.retain(|_, entry| entry.used.elapsed() < idle);
-        self.known.retain(|_, used| used.elapsed() < idle);
+        // A legacy endpoint is known for as long as its stream lasts.
         self.endpoints.retain(|_, conversation| conversation.strong_count() > 0);
+        let streams = self.endpoints.keys().filter(|_| idle == IDLE);
+        self.known.extend(streams.map(|(key, _)| (key.clone(), Instant::now())));
+        self.known.retain(|_, used| used.elapsed() < idle);
         self.sessions.len() + self.known.len() + self.endpoints.len() > 0
     }
 }

@@ -9,7 +9,7 @@ use hyper::body::Incoming;
 use mcpward_engine::{
     mcp::{Forward, MAX_MESSAGE_BYTES, Verdict},
     web::{
-        Location, Remote, Transport,
+        Location, Transport,
         sse::{self, Block, Framer},
     },
 };
@@ -19,6 +19,7 @@ use super::{
     answer::Exchange,
     bodies::{self, Body, Chunks, respond},
     conversations::Conversation,
+    place::Call,
 };
 use crate::worker::hub::Orders;
 
@@ -96,11 +97,13 @@ impl Relay {
                 Ok(()) = self.orders.changed() => self.review(),
                 Some(refusal) = async { self.refusals.as_mut()?.recv().await } => self.output.push(refusal),
                 chunk = self.chunks.next() => match chunk {
-                    Some(Ok(chunk)) => self.take(chunk),
+                    Some(Ok(chunk)) => self.take(chunk).await,
                     // The client sees the break too, and may resume.
                     Some(Err(error)) => return Some(Err(error)),
                     None => {
-                        self.framer.take().into_iter().for_each(|mut framer| self.judge(&framer.rest()));
+                        if let Some(mut framer) = self.framer.take() {
+                            self.judge(&framer.rest()).await;
+                        }
                         self.is_over = true;
                     }
                 },
@@ -108,7 +111,7 @@ impl Relay {
         }
     }
 
-    fn take(&mut self, chunk: Bytes) {
+    async fn take(&mut self, chunk: Bytes) {
         if self.exchange.conversation.is_none() {
             let is_first = self.prelude == 0;
             self.prelude = self.prelude.saturating_add(chunk.len());
@@ -122,7 +125,7 @@ impl Relay {
         };
         framer.push(&chunk);
         while let Some(block) = framer.next_block().filter(|_| !self.is_over) {
-            self.judge(&block);
+            self.judge(&block).await;
         }
         let is_foreign = self.exchange.conversation.is_none() && self.prelude > MAX_PRELUDE_BYTES;
         // Room for the field's name and an id.
@@ -136,7 +139,7 @@ impl Relay {
         }
     }
 
-    fn judge(&mut self, block: &Block) {
+    async fn judge(&mut self, block: &Block) {
         let data = block.data();
         if block.is_endpoint()
             && self.exchange.method == Method::GET
@@ -153,19 +156,16 @@ impl Relay {
         let Some(conversation) = self.exchange.conversation.clone() else {
             return self.output.push(block.raw.clone());
         };
-        let (mut verdict, enforces) = crate::worker::heavy(data.len(), || {
-            conversation.learning(|session, policy, now| {
-                let unjudged = || Verdict { forward: Forward::Original, ..Verdict::default() };
-                (
-                    if data.is_empty() {
-                        unjudged()
-                    } else {
-                        session.judge_answer(policy, &data, now)
-                    },
-                    policy.enforces(),
-                )
-            })
+        let message = data.clone();
+        let judging = conversation.weighing(data.len(), move |session, policy, now| match message
+            .is_empty()
+        {
+            true => {
+                (Verdict { forward: Forward::Original, ..Verdict::default() }, policy.enforces())
+            }
+            false => (session.judge_answer(policy, &message, now), policy.enforces()),
         });
+        let (mut verdict, enforces) = judging.await;
         self.output.push(match std::mem::take(&mut verdict.forward) {
             Forward::Original if !(block.is_ambiguous && enforces) => block.raw.clone(),
             Forward::Original => block.with_data(Some(&data[..]).filter(|data| !data.is_empty())),
@@ -204,8 +204,9 @@ impl Relay {
 
     /// Makes this the stream of a legacy session. Returns the link, if the client needs another.
     fn open_legacy(&mut self, link: &[u8]) -> Option<String> {
-        let (conduit, remote) = (self.exchange.conduit.clone(), &self.exchange.remote);
-        let (linked, query) = remote
+        let (conduit, call) = (self.exchange.conduit.clone(), &self.exchange.call);
+        let (linked, query) = call
+            .place
             .url
             .follow(str::from_utf8(link).ok()?.trim())
             .filter(|_| self.endpoints < MAX_ENDPOINTS)?;
@@ -218,13 +219,13 @@ impl Relay {
             let (stream, refusals) = mpsc::channel(MAX_WAITING);
             self.exchange.conversation = Some(Conversation::new(
                 &conduit,
-                Remote { transport: Transport::LegacySse, ..remote.clone() },
+                &Call { transport: Transport::LegacySse, ..call.clone() },
                 Some(stream),
             ));
             self.refusals = Some(refusals);
         }
         // Clients refuse an endpoint at another origin.
-        let url = Location { path: linked.path.clone(), ..self.exchange.remote.url.clone() };
+        let url = Location { path: linked.path.clone(), ..self.exchange.call.place.url.clone() };
         conduit.web.conversations.add_endpoint(
             &conduit,
             &url,

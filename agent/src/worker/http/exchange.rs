@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use http::{
     HeaderValue, Method, Request, Response, StatusCode, Uri, Version,
     header::{
@@ -14,7 +13,7 @@ use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use mcpward_engine::{
     mcp::{End, Reply, Ruling, Ticket},
-    web::{self, Remote, SESSION_ID, Transport, sse},
+    web::{self, SESSION_ID, Transport, sse},
 };
 
 use super::{
@@ -23,6 +22,7 @@ use super::{
     bodies::{self, Body, Start, respond},
     conversations::Conversation,
     events,
+    place::Call,
 };
 
 pub async fn serve(conduit: Arc<Conduit>, request: Request<Incoming>) -> Response<Body> {
@@ -81,10 +81,11 @@ fn prepare(conduit: &Conduit, head: &mut Parts) {
 }
 
 async fn handle(conduit: Arc<Conduit>, head: Parts, body: Incoming) -> Response<Body> {
-    let (url, alias) = conduit.locate(&head.uri, &head.headers);
-    let has_mcp_headers = web::is_mcp(&head.headers, b"", false);
+    let (place, headers) = (conduit.locate(&head.uri, &head.headers), &head.headers);
     let is_wanted = |start: &[u8]| {
-        has_mcp_headers || head.headers.contains_key(CONTENT_ENCODING) || web::may_be_json(start)
+        web::may_be_json(start)
+            || headers.contains_key(CONTENT_ENCODING)
+            || web::is_mcp(headers, b"", false)
     };
     let Ok(start) = Start::read(body, is_wanted).await else {
         return respond(Reply {
@@ -92,54 +93,39 @@ async fn handle(conduit: Arc<Conduit>, head: Parts, body: Incoming) -> Response<
             ..Ticket::default().failure("the request's body broke off")
         });
     };
-    let decoded = start.decoded(&head.headers).await;
-    let conversations = &conduit.web.conversations;
-    let query = head.uri.query().unwrap_or_default();
+    let decoded = start.decoded(headers).await;
+    let (conversations, query) = (&conduit.web.conversations, head.uri.query().unwrap_or_default());
     let legacy = (head.method == Method::POST)
-        .then(|| conversations.of_endpoint(&conduit, &url, query))
+        .then(|| conversations.of_endpoint(&conduit, &place, query))
         .flatten();
-    let shown = decoded.as_deref().unwrap_or(&start.bytes);
-    let is_mcp = legacy.is_some()
-        || web::is_mcp(&head.headers, shown, false)
-        || (conversations.knows(&conduit, &url)
-            && (decoded.is_err() || web::is_mcp(&head.headers, shown, true)));
+    let (shown, is_known) =
+        (decoded.as_deref().unwrap_or(&start.bytes), conversations.knows(&conduit, &place));
+    let is_mcp =
+        legacy.is_some() || (is_known && decoded.is_err()) || web::is_mcp(headers, shown, is_known);
     // A stream that is older than the agent has told its client where to post.
-    let is_legacy = !web::accepts_events(&head.headers)
-        && !head.headers.contains_key(SESSION_ID)
-        && query.to_ascii_lowercase().replace('_', "").contains("sessionid=");
-    let remote = Remote {
-        encrypted: url.tls || matches!(conduit.link, Link::Gateway { has_tls: true, .. }),
-        authenticated: head.headers.contains_key(AUTHORIZATION),
-        transport: if is_legacy { Transport::LegacySse } else { Transport::Streamable },
-        url,
-        alias,
-    };
+    let is_legacy = query.to_ascii_lowercase().replace('_', "").contains("sessionid=")
+        && !web::accepts_events(headers)
+        && !headers.contains_key(SESSION_ID);
+    let transport = if is_legacy { Transport::LegacySse } else { Transport::Streamable };
+    let call =
+        Call { place, transport, authenticated: headers.contains_key(AUTHORIZATION), is_known };
     if !is_mcp {
-        return pass(conduit, head, start, remote).await;
+        return Box::pin(pass(conduit, head, start, call)).await;
     }
-    let conversation = legacy.unwrap_or_else(|| match head.headers.get(SESSION_ID) {
-        Some(id) => conversations.of_id(&conduit, remote.clone(), id),
-        None => conversations.of_request(&conduit, remote.clone(), web::opens_a_session(shown)),
+    let conversation = legacy.unwrap_or_else(|| match headers.get(SESSION_ID) {
+        Some(id) => conversations.of_id(&conduit, &call, id),
+        None => conversations.of_request(&conduit, &call, web::opens_a_session(shown)),
     });
-    judge(Exchange::new(conduit, Some(conversation), remote, &head), head, start, decoded).await
-}
-
-async fn judge(
-    mut exchange: Exchange,
-    mut head: Parts,
-    start: Start,
-    decoded: Result<Bytes, String>,
-) -> Response<Body> {
-    let (conduit, Some(conversation)) = (exchange.conduit.clone(), exchange.conversation.clone())
-    else {
-        return respond(exchange.ticket.failure("the request has no session"));
-    };
-    let (ruling, end) = crate::worker::heavy(decoded.as_ref().map_or(0, Bytes::len), || {
-        conversation.learning(|session, policy, now| match &decoded {
+    let (size, first) = (shown.len(), start.bytes.clone());
+    let judging = conversation.weighing(size, move |session, policy, now| {
+        let (ruling, end) = match &decoded {
             Ok(body) => session.judge_request(policy, &head.headers, body, now),
-            Err(why) => (session.judge_unreadable_request(policy, &start.bytes, why, now), None),
-        })
+            Err(why) => (session.judge_unreadable_request(policy, &first, why, now), None),
+        };
+        (head, ruling, end)
     });
+    let (mut head, ruling, end) = judging.await;
+    let mut exchange = Exchange::new(conduit.clone(), Some(conversation.clone()), call, &head);
     conduit.carry_out(end);
     let body = match ruling {
         Ruling::Answer(reply) => {
@@ -184,14 +170,9 @@ async fn refuse(conversation: &Conversation, mut reply: Reply) -> Response<Body>
 }
 
 /// A request that is not MCP, unless its response shows it to be the GET of legacy SSE.
-async fn pass(
-    conduit: Arc<Conduit>,
-    mut head: Parts,
-    start: Start,
-    remote: Remote,
-) -> Response<Body> {
+async fn pass(conduit: Arc<Conduit>, mut head: Parts, start: Start, call: Call) -> Response<Body> {
     let listener =
-        (head.method == Method::GET).then(|| Exchange::new(conduit.clone(), None, remote, &head));
+        (head.method == Method::GET).then(|| Exchange::new(conduit.clone(), None, call, &head));
     let client = head.extensions.remove::<hyper::upgrade::OnUpgrade>();
     let mut response = match conduit.send(Request::from_parts(head, start.into_body()), true).await
     {

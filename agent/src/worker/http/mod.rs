@@ -9,15 +9,21 @@ mod conversations;
 mod events;
 mod exchange;
 pub mod front;
+mod place;
 mod streams;
 mod tls;
 mod trust;
 mod upstream;
 
-use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    net::IpAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use bytes::Bytes;
-use http::{HeaderMap, Uri, header::HOST, uri::Authority};
 use hyper::service::service_fn;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -25,7 +31,10 @@ use hyper_util::{
 };
 use mcpward_engine::{identity::Identity, web::Location};
 
-use self::{conversations::Conversations, upstream::Pool};
+use self::{conversations::Conversations, place::Place, upstream::Pool};
+use tokio::net::TcpStream;
+use tokio_util::task::LocalPoolHandle;
+
 pub use self::{
     streams::{Stream, tune},
     trust::{HTTP1, HTTP2, Trust, provider},
@@ -45,6 +54,8 @@ pub struct Web {
     trust: Trust,
     conversations: Conversations,
     certificates: tls::Certificates,
+    /// One for each core. A connection and its upstream stay on one, so neither wakes another.
+    threads: LocalPoolHandle,
 }
 
 impl Web {
@@ -54,7 +65,30 @@ impl Web {
             trust,
             conversations: Default::default(),
             certificates: Default::default(),
+            threads: LocalPoolHandle::new(
+                std::thread::available_parallelism().map_or(1, usize::from),
+            ),
         })
+    }
+
+    /// Serves a client until its connection ends or the agent stops.
+    pub fn spawn<F: Future<Output = io::Result<()>> + 'static>(
+        &self,
+        client: std::net::TcpStream,
+        serve: impl FnOnce(TcpStream) -> F + Send + 'static,
+    ) {
+        let stopped = self.hub.stopped();
+        self.threads.spawn_pinned(move || async move {
+            let serving = async {
+                client.set_nonblocking(true)?;
+                serve(TcpStream::from_std(client)?).await
+            };
+            tokio::select! {
+                biased;
+                result = serving => result.unwrap_or_else(|error| tracing::debug!("a connection failed: {error}")),
+                () = stopped => {}
+            }
+        });
     }
 
     /// Records the calls that are still unanswered.
@@ -80,45 +114,27 @@ pub struct Conduit {
     /// The `CONNECT` requests that lead to it.
     tunnels: Vec<Bytes>,
     pool: Pool,
+    /// Nearly every request on a connection goes where the last one did.
+    last_place: Mutex<Option<Arc<Place>>>,
 }
 
 impl Conduit {
     pub fn new(web: Arc<Web>, link: Link, caller: Identity, target: Location) -> Self {
-        Self { web, link, caller, target, tunnels: Vec::new(), pool: Pool::default() }
+        Self {
+            web,
+            link,
+            caller,
+            target,
+            tunnels: Vec::new(),
+            pool: Pool::default(),
+            last_place: Mutex::default(),
+        }
     }
 
     fn relayed(&self) -> Option<&Relayed> {
         match &self.link {
             Link::Kernel(relayed) => Some(relayed),
             Link::Gateway { .. } => None,
-        }
-    }
-
-    /// A request's URL, and another that it could be taken for. `Host` is only the client's word,
-    /// so it counts for no more than the name of a plain-HTTP server.
-    fn locate(&self, uri: &Uri, headers: &HeaderMap) -> (Location, Option<Location>) {
-        let dialled = Location { path: uri.path().to_owned(), ..self.target.clone() };
-        let authority = uri
-            .authority()
-            .cloned()
-            .or_else(|| Authority::try_from(headers.get(HOST)?.as_bytes()).ok());
-        let claimed = authority.and_then(|named| {
-            Location::new(dialled.tls, named.host(), named.port_u16(), uri.path())
-        });
-        let Some(claimed) =
-            claimed.filter(|claimed| self.relayed().is_some() && *claimed != dialled)
-        else {
-            return (dialled, None);
-        };
-        let is_for_a_proxy = uri.scheme().is_some() && headers.contains_key(HOST);
-        if dialled.tls || !self.tunnels.is_empty() {
-            (dialled, Some(claimed))
-        } else if is_for_a_proxy {
-            (claimed, Some(dialled))
-        } else if claimed.is_literal() && !claimed.has_host(&dialled.host) {
-            (dialled, Some(claimed))
-        } else {
-            (Location { port: dialled.port, ..claimed }, Some(dialled))
         }
     }
 

@@ -12,7 +12,7 @@ use mcpward_common::hello::{self, Hello};
 use mcpward_engine::{
     mcp::Session,
     policy::Policy,
-    web::{Location, Remote, TlsPlan},
+    web::{Location, TlsPlan},
 };
 use rustls::{
     ServerConfig,
@@ -28,6 +28,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{
     Conduit,
+    place::Call,
     streams::{READ_BYTES, Rewound, Stream},
     trust::{HTTP1, HTTP2, provider},
 };
@@ -72,7 +73,7 @@ pub async fn open(
         .unwrap_or(dialled);
     let plan = policy.tls_plan(&host);
     if plan == TlsPlan::Terminate {
-        conduit.target = host;
+        conduit.aim_at(host);
         return terminate(conduit, Rewound::stream(buffer, client), offer.protocols).await;
     }
     if plan != TlsPlan::Ignore
@@ -117,7 +118,7 @@ async fn tell(
     let refusal = conduit
         .web
         .conversations
-        .of_client(conduit, Remote::opaque(host.clone()), false)
+        .of_client(conduit, &Call::opaque(host.clone()), false)
         .with(judge);
     if let Some((line, relayed)) = refusal.as_ref().zip(conduit.relayed()) {
         relayed.say(line).await;

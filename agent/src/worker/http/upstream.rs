@@ -154,7 +154,8 @@ impl Conduit {
                 }
             }
         }
-        let (stream, is_http2) = self.connect(request.version() == Version::HTTP_2).await?;
+        let (stream, is_http2) =
+            Box::pin(self.connect(request.version() == Version::HTTP_2)).await?;
         if is_http2 {
             let mut builder = http2::Builder::new(TokioExecutor::new());
             let (mut sender, connection) = builder

@@ -303,8 +303,12 @@ impl<K: Keeper> Relay<K> {
             self.identify(self.session.server().identity().clone());
         }
         let was_proven = self.session.is_proven();
-        let judge = || self.session.judge(&self.policy, from, &frame, SystemTime::now());
-        let mut verdict = super::heavy(frame.bytes().len(), judge);
+        let mut judge = || self.session.judge(&self.policy, from, &frame, SystemTime::now());
+        let mut verdict = if frame.bytes().len() > super::HEAVY_BYTES {
+            tokio::task::block_in_place(judge)
+        } else {
+            judge()
+        };
         if !was_proven && self.session.is_proven() {
             self.keeper.proven(self.session.server());
         }

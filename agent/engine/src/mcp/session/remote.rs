@@ -58,6 +58,10 @@ impl Ticket {
         !self.ids.is_empty()
     }
 
+    pub fn awaits_a_challenge(&self) -> bool {
+        !self.if_accepted.is_empty()
+    }
+
     fn errors(&self, error: impl Fn(&str) -> String) -> Vec<u8> {
         let errors: Vec<_> = self.ids.iter().map(|id| error(&id.to_json())).collect();
         let text = errors.join(",");

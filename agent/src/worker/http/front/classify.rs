@@ -136,7 +136,7 @@ fn request_kind(
     } else if (body.len() as u64) < length {
         (length <= MAX_BODY_BYTES).then_some(Next::Unclear)
     } else {
-        let is_known = conduit.web.conversations.knows(conduit, &conduit.locate(&uri, &headers).0);
+        let is_known = conduit.web.conversations.knows(conduit, &conduit.locate(&uri, &headers));
         (!web::is_mcp(&headers, body, is_known)).then_some(plain)
     }
 }

@@ -61,7 +61,7 @@ pub async fn serve(
                 is_used = !is_open;
                 if is_open && conduit.tunnels.len() < MAX_TUNNELS {
                     conduit.tunnels.push(request);
-                    conduit.target = target;
+                    conduit.aim_at(target);
                 } else if is_open {
                     return Err(io::Error::other("too many tunnels"));
                 }
