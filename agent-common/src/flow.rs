@@ -110,19 +110,21 @@ pub const PAUSE_NS: u64 = 25_000_000;
 pub struct Withheld {
     pub origin: Origin,
     pub inode: u64,
+    /// Where the packet was going, after any load balancer's hook.
+    pub peer: Address,
     /// One of [`reason`].
-    pub reason: u64,
+    pub reason: u32,
 }
 
 pub mod reason {
     /// It is MCP, or is for a host that the policy names.
-    pub const CERTAIN: u64 = 0;
+    pub const CERTAIN: u32 = 0;
     /// Only the relay can tell.
-    pub const POSSIBLE: u64 = 1;
+    pub const POSSIBLE: u32 = 1;
     /// It is MCP, at a point where the connection can no longer be taken over.
-    pub const LATE: u64 = 2;
+    pub const LATE: u32 = 2;
     /// See [`super::stage::PAUSED`].
-    pub const PAUSE: u64 = 3;
+    pub const PAUSE: u32 = 3;
 }
 
 /// Keys the `ENDPOINTS` map, whose value is the relay's port in that namespace.
@@ -164,4 +166,4 @@ impl HostHash {
     }
 }
 
-const _: () = assert!(size_of::<Flow>() == 80 && size_of::<Withheld>() == 72);
+const _: () = assert!(size_of::<Flow>() == 80 && size_of::<Withheld>() == 88);

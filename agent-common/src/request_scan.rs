@@ -59,6 +59,10 @@ pub enum Verdict {
     },
     /// More bytes would tell. Without them, only the relay can.
     Unfinished,
+    /// A body is due, and nothing says that it will be JSON. Without it, this is `Pass`.
+    Bodiless {
+        size: u32,
+    },
     Possible,
     Certain,
     /// A tunnel to port 443 of the host that ends at this offset.
@@ -225,9 +229,14 @@ impl RequestScan {
             // Node tunnels plain HTTP too.
             _ if self.has(seen::CONNECT) && !self.has(seen::PORT_443) => Verdict::Possible,
             _ if self.has(seen::CONNECT) => Verdict::Tunnel { host_end: self.host_end },
-            _ if self.body_is_whole() || !self.has(seen::POST) => self.pass(),
+            _ if self.body_is_whole() => self.pass(),
             // Only the head, or blanks.
-            _ if self.body.first() == 0 && !self.has(seen::JSON) => self.pass(),
+            _ if self.body.first() == 0 && !self.has(seen::JSON) && self.has(seen::EXPECT) => {
+                self.pass()
+            }
+            _ if self.body.first() == 0 && !self.has(seen::JSON) => {
+                Verdict::Bodiless { size: self.size() }
+            }
             _ if self.body.first() == 0 && self.has(seen::EXPECT) => Verdict::Possible,
             _ if self.body.first() == 0 => Verdict::Unfinished,
             // Perhaps compressed.
@@ -247,8 +256,13 @@ impl RequestScan {
 
     #[inline(always)]
     fn pass(&self) -> Verdict {
+        Verdict::Pass { size: self.size() }
+    }
+
+    #[inline(always)]
+    fn size(&self) -> u32 {
         let is_known = !self.has(seen::OPEN_END) && self.content_length < MAX_LENGTH;
-        Verdict::Pass { size: if is_known { self.head_length + self.content_length } else { 0 } }
+        if is_known { self.head_length + self.content_length } else { 0 }
     }
 
     #[inline(always)]
@@ -332,7 +346,12 @@ mod tests {
             }
             assert_ne!(verdict(&request), Verdict::Unfinished);
         }
-        assert_eq!(verdict(&post("", CALL)), Verdict::Certain);
+        let undeclared = post("", CALL).replace("POST", "PUT");
+        assert_eq!(verdict(&undeclared), Verdict::Certain);
+        assert_eq!(
+            verdict(&undeclared.replace(CALL, "")),
+            Verdict::Bodiless { size: undeclared.len() as u32 }
+        );
         assert_eq!(
             verdict("GET /sse HTTP/1.1\r\nAccept: text/event-stream\r\n\r\n"),
             Verdict::Possible

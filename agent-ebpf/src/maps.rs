@@ -68,6 +68,7 @@ pub static WITHHELD: RingBuf = RingBuf::with_byte_size(512 * 1024, 0);
 
 /// A socket's own entry. aya offers this only to programs that have an address as their context.
 #[inline(always)]
+#[allow(clippy::mut_from_ref, reason = "the entry is the socket's, not the map's")]
 pub fn storage<T>(
     map: &'static SkStorage<T>,
     socket: *mut bpf_sock,

@@ -7,7 +7,7 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use mcpward_common::{
-    flow::HostHash,
+    flow::{Address, HostHash},
     request_scan::{RequestScan, Verdict},
 };
 
@@ -48,7 +48,7 @@ pub struct Packet {
     pub buffer: *mut __sk_buff,
     pub socket: *mut bpf_sock,
     /// Where the TCP header is, and then the payload.
-    pub header: u32,
+    header: u32,
     payload: u32,
     pub length: u32,
     /// Of the payload's first byte.
@@ -59,7 +59,7 @@ pub struct Packet {
 }
 
 #[inline(always)]
-pub fn load<T: Default>(buffer: *mut __sk_buff, offset: u32) -> Option<T> {
+fn load<T: Default>(buffer: *mut __sk_buff, offset: u32) -> Option<T> {
     let mut value = T::default();
     // SAFETY: the helper checks the offset and writes `value` alone, which is always integers.
     let failed = unsafe {
@@ -102,6 +102,16 @@ impl Packet {
     #[inline(always)]
     pub fn read<T: Default>(&self, offset: u32) -> Option<T> {
         load(self.buffer, self.payload + offset)
+    }
+
+    /// Its source for 0, and its destination for 1.
+    #[inline(always)]
+    pub fn address<const SIDE: u32>(&self) -> Option<Address> {
+        let ip = match load::<u8>(self.buffer, 0)? >> 4 {
+            4 => [0, 0, Address::MAPPED, load(self.buffer, 12 + 4 * SIDE)?],
+            _ => load(self.buffer, 8 + 16 * SIDE)?,
+        };
+        Some(Address { ip, port: u16::from_be(load(self.buffer, self.header + 2 * SIDE)?).into() })
     }
 
     #[inline(always)]

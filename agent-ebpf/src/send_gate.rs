@@ -7,7 +7,7 @@ use aya_ebpf::{
     helpers::generated,
 };
 use mcpward_common::{
-    flow::{Address, Arrival, Flow, Origin, PAUSE_NS, Withheld, reason, stage},
+    flow::{Arrival, Flow, Origin, PAUSE_NS, Withheld, reason, stage},
     hello::{self, Hello},
     lapse,
     request_scan::Verdict,
@@ -18,7 +18,7 @@ use crate::{
     connect_gate::{IPPROTO_TCP, field},
     hold::now,
     maps::{ARRIVALS, FLOWS, HOSTS, WITHHELD, count_lapse, settings, storage},
-    packet::{Packet, Scanner, load},
+    packet::{Packet, Scanner},
 };
 
 /// How long a head waits for its body. TCP offers it again after 200 ms at the earliest.
@@ -32,7 +32,7 @@ enum Action {
     /// With the new stage, and the payload's offset for the next look.
     Pass(u32, u32),
     Wait,
-    Withhold(u64),
+    Withhold(u32),
 }
 
 /// `Some` drops the packet.
@@ -104,9 +104,13 @@ fn decide(scanner: &mut Scanner, flow: &mut Flow, waited: u64) -> Action {
         _ => scanner.requests(),
     };
     let at = scanner.scratch.start;
+    let may_wait = is_whole && scanner.packet.is_pushed && waited < BODY_WAIT_NS;
     match verdict {
         Verdict::Foreign if flow.stage == stage::FRESH => Action::Pass(stage::DONE, length),
-        Verdict::Pass { size: size @ 1.. } => Action::Pass(stage::HTTP, at + size),
+        Verdict::Bodiless { .. } | Verdict::Unfinished if may_wait => Action::Wait,
+        Verdict::Pass { size: size @ 1.. } | Verdict::Bodiless { size: size @ 1.. } => {
+            Action::Pass(stage::HTTP, at + size)
+        }
         Verdict::Http2 => {
             let is_opening = is_whole && matches!(flow.stage, stage::FRESH | stage::PAUSED);
             match scanner.frames() {
@@ -131,9 +135,7 @@ fn decide(scanner: &mut Scanner, flow: &mut Flow, waited: u64) -> Action {
             flow.tunnelled = 1;
             Action::Pass(stage::FRESH, next)
         }
-        Verdict::Unfinished if is_whole && scanner.packet.is_pushed && waited < BODY_WAIT_NS => {
-            Action::Wait
-        }
+
         Verdict::Unfinished | Verdict::Possible if is_whole => Action::Withhold(reason::POSSIBLE),
         _ => Action::Pass(stage::ADRIFT, length),
     }
@@ -160,10 +162,11 @@ fn opening_tls(scanner: &mut Scanner, flow: &Flow) -> Option<Verdict> {
 
 /// `None` lets the packet go.
 #[inline(always)]
-fn report(scanner: &mut Scanner, flow: &mut Flow, reason: u64) -> Option<()> {
+fn report(scanner: &mut Scanner, flow: &mut Flow, reason: u32) -> Option<()> {
     let record = Withheld {
         origin: origin(&scanner.packet, flow),
         inode: scanner.inode().unwrap_or(0),
+        peer: scanner.packet.address::<1>().unwrap_or_default(),
         reason,
     };
     if WITHHELD.output::<Withheld>(&record, 0).is_err() {
@@ -193,13 +196,10 @@ fn origin(packet: &Packet, flow: &Flow) -> Origin {
 #[inline(always)]
 fn announce(packet: &Packet, flow: &mut Flow) -> Option<()> {
     flow.stage = stage::RELAYED;
-    let ip = match flow.origin.destination.is_v4() {
-        true => [0, 0, Address::MAPPED, load(packet.buffer, 12)?],
-        false => load(packet.buffer, 8)?,
+    let arrival = Arrival {
+        network: flow.origin.network,
+        source: packet.address::<0>()?,
+        relay_port: packet.address::<1>()?.port,
     };
-    let [source, relay]: [u16; 2] = load(packet.buffer, packet.header)?;
-    let source = Address { ip, port: u16::from_be(source).into() };
-    let arrival =
-        Arrival { network: flow.origin.network, source, relay_port: u16::from_be(relay).into() };
     ARRIVALS.insert(arrival, origin(packet, flow), 0).ok()
 }

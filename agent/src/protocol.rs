@@ -51,13 +51,14 @@ pub enum ToWorker {
         identity: Identity,
         kin: Kin,
     },
-    /// With the relay's end of a TCP connection, then the caller's stderr if it has one. The bytes
-    /// are those that the first-send gate withheld.
+    /// With the relay's end of a TCP connection, then the caller's own connection to the server if
+    /// `has_server`, then its stderr if it has one. The bytes are those that the first-send gate withheld.
     Connection {
         id: SessionId,
         caller: Identity,
         network: u64,
         destination: SocketAddr,
+        has_server: bool,
     },
     /// The answer to [`ToSupervisor::Request`].
     Granted {

@@ -161,6 +161,72 @@ print(raw.makefile().read())
 
 #[test]
 #[ignore = "needs root"]
+fn a_body_that_no_header_announces() {
+    let scene = Scene::new(DENY_REMOVE);
+    let server = scene.listen("node odd_server.js http");
+    for method in ["POST", "PUT"] {
+        let lines = format!(
+            "connection.request('{method}', '/x', denied.encode())\nprint(connection.getresponse().read())"
+        );
+        assert!(
+            scene
+                .run(&exec(&script(&scene, &server, &lines)))
+                .success()
+                .contains("Blocked by mcpward")
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_server_sees_one_connection_that_ends_cleanly() {
+    let scene = Scene::new(DENY_REMOVE);
+    for address in ["127.0.0.1:0", "[::1]:0"] {
+        let listener = TcpListener::bind(address).unwrap();
+        let url = format!("http://{}/", listener.local_addr().unwrap());
+        let mut client =
+            scene.start(&exec(&format!("curl -sSN -H accept:text/event-stream {url}")));
+        let (mut stream, _) = listener.accept().unwrap();
+        let mut request = BufReader::new(stream.try_clone().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(request.by_ref().take_while(|line| !line.is_empty()).count(), 4);
+        // A line is not kept waiting for the rest of its event.
+        stream
+            .write_all(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: one\n")
+            .unwrap();
+        assert_eq!(client.next_line().unwrap(), "data: one\n");
+        let rest = format!("\n{}", "data: more\n\n".repeat(500_000));
+        let expected = rest.clone();
+        let writer = thread::spawn(move || {
+            stream
+                .write_all(rest.as_bytes())
+                .and_then(|()| stream.shutdown(std::net::Shutdown::Write))
+        });
+        assert!(client.finish().success() == expected);
+        writer.join().unwrap().unwrap();
+        assert_eq!(request.count(), 0);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_stream_in_both_directions_flows_beside_mcp() {
+    let scene = Scene::new(DENY_REMOVE);
+    let server = scene.listen("node odd_server.js http");
+    let lines = r#"
+post(denied.replace("remove", "write"))
+for pause in [0, 1]:
+    raw = socket.create_connection(address)
+    raw.sendall(b"POST /?echo HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\ntransfer-encoding: chunked\r\n\r\n")
+    if pause:
+        assert raw.recv(999).startswith(b"HTTP/1.1 200")
+    raw.sendall(b'8\r\n{"a":1}\n\r\n')
+    assert any(line == '{"a":1}\n' for line in raw.makefile())
+"#;
+    scene.run(&exec(&script(&scene, &server, lines))).success();
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_connection_and_a_session_that_are_older_than_the_agent() {
     let scene = Scene::new(DENY_REMOVE);
     let (server, cgroup) = (scene.listen("node odd_server.js http"), Cgroup::new());

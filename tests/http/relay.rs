@@ -211,6 +211,16 @@ fn a_refused_request_of_the_servers_is_answered_for_the_client() {
 }
 
 #[test]
+fn an_error_page_is_judged_as_the_result() {
+    let relay = Relay::start();
+    assert_eq!(relay.post("page=Traceback", &allowed_call(), ""), "Traceback");
+    assert_refused(
+        &parse(&relay.post("page=Traceback:SECRET", &allowed_call(), "")),
+        "check_patterns_in_tool_resp",
+    );
+}
+
+#[test]
 fn an_unreachable_server_is_a_clear_error() {
     let Relay { gateway, server, scene } = Relay::start();
     drop(server);

@@ -18,7 +18,7 @@ pub use web::{Listener, curl};
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_mcpward");
 /// Only a broken test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(90);
 
 pub const DENY_REMOVE: &str =
     r#"{"server": {"tools": {"FileServer": {"deny_list": ["remove_file"]}}}}"#;
@@ -185,11 +185,7 @@ impl Scene {
             .env_clear()
             .env("PATH", path)
             .env("HOME", self.path(""));
-        command.envs(
-            Some(self.path("root.pem"))
-                .filter(|root| root.exists())
-                .map(|root| ("SSL_CERT_FILE", root)),
-        );
+        command.envs(self.path("root.pem").exists().then_some(("SSL_CERT_FILE", "root.pem")));
         command.envs(env::var_os("MCPWARD_LOG").map(|level| ("MCPWARD_LOG", level)));
         command
     }

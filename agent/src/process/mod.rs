@@ -117,6 +117,13 @@ pub fn numbered_entries<T: std::str::FromStr>(folder: PathBuf) -> Vec<T> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
+/// Takes this process away from the terminal and the working folder, under a name for `ps`.
+pub fn detach(name: &std::ffi::CStr) -> io::Result<()> {
+    calls::setsid()?;
+    calls::chdir("/")?;
+    Ok(rustix::thread::set_name(name)?)
+}
+
 /// Raises this process's limit on descriptors as far as it may go, and returns the old one.
 pub fn raise_open_files() -> calls::Rlimit {
     let old = calls::getrlimit(calls::Resource::Nofile);

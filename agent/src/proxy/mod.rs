@@ -190,6 +190,6 @@ impl Keeper for Wrapped {
 
     fn identify(&mut self) {
         take_digests(&mut self.identity);
-        let _ = self.inbox.send(News::Identity(self.identity.clone()));
+        let _ = self.inbox.send(News::Identity(self.identity.clone().into()));
     }
 }

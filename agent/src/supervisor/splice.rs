@@ -180,7 +180,6 @@ fn swap(
         &[0, PAGE, protection, (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64, u64::MAX, 0],
     )?;
     let old_limit = make_room(process, tracee, page, &slots)?;
-    let received = pass_in(process, tracee, page, inner)?;
 
     // epoll keys an entry by file and number, so each would go on watching the old file.
     let mut removed = Vec::new();
@@ -195,15 +194,28 @@ fn swap(
             Err(error) => return Err(error),
         }
     }
-    for slot in &slots {
-        tracee.call(
-            libc::SYS_dup3,
-            &[
-                received[slot.side] as u64,
-                slot.stream.number as u64,
-                (slot.flags & OFlags::CLOEXEC).bits().into(),
-            ],
-        )?;
+    // A pipe that was opened twice can block under one number and not under another.
+    for mode in [OFlags::empty(), OFlags::NONBLOCK] {
+        let slots: Vec<_> =
+            slots.iter().filter(|slot| slot.flags & OFlags::NONBLOCK == mode).collect();
+        if slots.is_empty() {
+            continue;
+        }
+        let ends = [in_mode(inner[0], mode)?, in_mode(inner[1], mode)?];
+        let received = pass_in(process, tracee, page, ends.each_ref().map(AsFd::as_fd))?;
+        for slot in slots {
+            tracee.call(
+                libc::SYS_dup3,
+                &[
+                    received[slot.side] as u64,
+                    slot.stream.number as u64,
+                    (slot.flags & OFlags::CLOEXEC).bits().into(),
+                ],
+            )?;
+        }
+        for descriptor in received {
+            tracee.call(libc::SYS_close, &[descriptor as u64])?;
+        }
     }
     for entry in &removed {
         tracee.write(page, &arch::epoll_event(entry.events, entry.data))?;
@@ -212,14 +224,21 @@ fn swap(
             &[entry.epoll as u64, libc::EPOLL_CTL_ADD as u64, entry.target as u64, page],
         )?;
     }
-    for descriptor in received {
-        tracee.call(libc::SYS_close, &[descriptor as u64])?;
-    }
     if let Some(limit) = old_limit {
         set_limit(tracee, page, limit)?;
     }
     tracee.call(libc::SYS_munmap, &[page, PAGE])?;
     Ok(())
+}
+
+/// `stream` itself, or for a pipe in the other blocking mode, that pipe opened again.
+fn in_mode(stream: BorrowedFd, mode: OFlags) -> io::Result<OwnedFd> {
+    let flags = rustix::fs::fcntl_getfl(stream)?;
+    let is_socket = flags & OFlags::ACCMODE == OFlags::RDWR;
+    if is_socket || flags & OFlags::NONBLOCK == mode {
+        return stream.try_clone_to_owned();
+    }
+    reopen(stream, flags & OFlags::ACCMODE | mode)
 }
 
 /// Raises the descriptor limit of a process that is at it. Returns the limit to put back.

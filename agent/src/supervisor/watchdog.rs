@@ -49,7 +49,7 @@ impl Watchdog {
 }
 
 pub fn main(held: u32, settings: u32, cgroup: Option<&Path>) -> Result<()> {
-    rustix::process::setsid()?;
+    crate::process::detach(c"mcpward-watch")?;
     let open = |id| MapData::from_id(id).context("the watchdog cannot open the probes' maps");
     let mut held: HashMap<_, u32, u64> = Map::HashMap(open(held)?).try_into()?;
     let settings: Array<_, Settings> = Map::Array(open(settings)?).try_into()?;

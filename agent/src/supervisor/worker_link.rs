@@ -33,7 +33,7 @@ pub struct WorkerLink {
 /// This very executable, with one of its hidden subcommands.
 pub fn helper(subcommand: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("mcpward").arg(subcommand).stdout(Stdio::null()).current_dir("/");
+    command.arg0("mcpward").arg(subcommand).stdout(Stdio::null());
     command
 }
 

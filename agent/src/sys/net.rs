@@ -33,15 +33,20 @@ pub fn option<T: Pod>(socket: impl AsFd, level: c_int, name: c_int) -> io::Resul
     Ok(value)
 }
 
-pub fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
-    // SAFETY: the kernel reads one integer, from a live one.
+pub fn set_option<T: Pod>(
+    socket: impl AsFd,
+    level: c_int,
+    name: c_int,
+    value: T,
+) -> io::Result<()> {
+    // SAFETY: the kernel reads the bytes of `value`, which are all initialised.
     Errno::result(unsafe {
         libc::setsockopt(
             socket.as_fd().as_raw_fd(),
             level,
             name,
             ptr::from_ref(&value).cast(),
-            size_of::<c_int>() as _,
+            size_of::<T>() as _,
         )
     })?;
     Ok(())

@@ -49,12 +49,6 @@ impl Hub {
         Session::new(self.server(identity), self.events.ids.clone())
     }
 
-    /// Ready when the agent stops, which waits for this to be dropped.
-    pub fn stopped(&self) -> impl Future<Output = ()> + use<> {
-        let mut orders = self.subscribe();
-        async move { drop(orders.wait_for(|orders| orders.stop).await) }
-    }
-
     /// Puts a changed policy in force, or says why the last good one stays.
     pub fn reload(&self, sources: Result<Vec<Source>, String>) {
         match sources.and_then(|sources| {

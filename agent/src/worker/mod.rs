@@ -123,10 +123,20 @@ pub fn main() -> Result<()> {
                     );
                 }
             }
-            ToWorker::Connection { id, caller, network, destination } => {
-                if let Err(error) =
-                    relayed::start(&worker, id, caller, (network, destination), &bytes, descriptors)
-                {
+            ToWorker::Connection { id, caller, network, destination, has_server } => {
+                let mut descriptors = descriptors.into_iter();
+                let client = descriptors.next();
+                let server = has_server.then(|| descriptors.next()).flatten();
+                let arrival = relayed::Arrival {
+                    id,
+                    caller,
+                    network,
+                    destination,
+                    client,
+                    server,
+                    stderr: descriptors.next(),
+                };
+                if let Err(error) = arrival.start(&worker, &bytes) {
                     worker.hub.events.gap(
                         "worker",
                         format!("a connection was cut, because it could not be relayed: {error}"),
@@ -138,7 +148,7 @@ pub fn main() -> Result<()> {
                 worker.requests.granted(id, error.map_or(Ok((bytes, descriptors.pop())), Err))
             }
             ToWorker::Identity { session, identity } => {
-                worker.sessions.tell(session, News::Identity(identity))
+                worker.sessions.tell(session, News::Identity(identity.into()))
             }
             ToWorker::ReaderWantsMore { session } => {
                 worker.sessions.tell(session, News::ReaderWantsMore)
@@ -160,7 +170,7 @@ pub fn main() -> Result<()> {
 
 fn drop_privilege() -> Result<()> {
     // The terminal's signals are for the supervisor, which stops us in good order.
-    rustix::process::setsid()?;
+    crate::process::detach(c"mcpward-worker")?;
     let account = ["mcpward", "nobody"]
         .into_iter()
         .find_map(|name| User::from_name(name).ok()?.filter(|user| !user.uid.is_root()));

@@ -13,7 +13,7 @@ use std::{
 };
 
 use mcpward_engine::{identity::Identity, web::Location};
-use tokio::sync::oneshot;
+use tokio::{net::TcpStream, sync::oneshot};
 
 use super::{
     Worker,
@@ -62,27 +62,39 @@ pub fn locate(destination: SocketAddr) -> Location {
     }
 }
 
-pub fn start(
-    worker: &Arc<Worker>,
-    id: SessionId,
-    caller: Identity,
-    (network, destination): (u64, SocketAddr),
-    first: &[u8],
-    descriptors: Vec<OwnedFd>,
-) -> io::Result<()> {
-    let mut descriptors = descriptors.into_iter();
-    let (client, stderr) = (descriptors.next(), Mutex::new(descriptors.next()));
-    let link =
-        Link::Kernel(Relayed { worker: worker.clone(), id, network, stderr, learned: Once::new() });
-    let client = std::net::TcpStream::from(
-        client.ok_or_else(|| io::Error::other("the worker is out of descriptors"))?,
-    );
-    let (conduit, first) =
-        (Conduit::new(worker.web.clone(), link, caller, locate(destination)), first.into());
-    worker.web.spawn(client, |client| async {
-        http::front::serve(conduit, http::tune(client)?, first).await
-    });
-    Ok(())
+pub struct Arrival {
+    pub id: SessionId,
+    pub caller: Identity,
+    pub network: u64,
+    pub destination: SocketAddr,
+    pub client: Option<OwnedFd>,
+    pub server: Option<OwnedFd>,
+    pub stderr: Option<OwnedFd>,
+}
+
+impl Arrival {
+    pub fn start(self, worker: &Arc<Worker>, first: &[u8]) -> io::Result<()> {
+        let Self { id, network, server, .. } = self;
+        let link = Link::Kernel(Relayed {
+            worker: worker.clone(),
+            id,
+            network,
+            stderr: Mutex::new(self.stderr),
+            learned: Once::new(),
+        });
+        let client =
+            self.client.ok_or_else(|| io::Error::other("the worker is out of descriptors"))?;
+        let (conduit, first) = (
+            Conduit::new(worker.web.clone(), link, self.caller, locate(self.destination)),
+            first.into(),
+        );
+        worker.web.spawn(client.into(), |client| async {
+            let server =
+                server.map(|server| http::tune(TcpStream::from_std(server.into())?)).transpose()?;
+            http::front::serve(conduit, http::tune(client)?, server, first).await
+        });
+        Ok(())
+    }
 }
 
 impl Relayed {

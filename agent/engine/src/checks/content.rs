@@ -143,6 +143,9 @@ fn walk<'a>(value: Value<'a>, is_data: bool, search: Search) -> Option<Found<'a>
 /// Reads `["rm", "-rf", "/"]` as one line, and so too `{"command": "rm", "args": ["-rf", "/"]}`.
 fn in_word_lists<'a>(value: Value<'a>, search: Search) -> Option<Found<'a>> {
     const MAX_WORDS: usize = 256;
+    if !value.is_array() && !value.is_object() {
+        return None;
+    }
     let words = |list: Value<'a>| list.items().take(MAX_WORDS).map_while(Value::as_str);
     let line =
         |words: Vec<&str>| (words.len() > 1).then(|| in_text(&words.join(" "), search)).flatten();

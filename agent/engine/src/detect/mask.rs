@@ -100,7 +100,10 @@ pub(crate) fn arguments(arguments: &[String]) -> Vec<String> {
     let mask = |(index, argument): (usize, &String)| {
         let flag = index.checked_sub(1).map_or("", |before| &arguments[before]);
         let takes_secret = flag.starts_with('-') && !flag.contains('=') && is_secret_name(flag);
-        let is_login = matches!(flag, "-u" | "--user") && argument.contains(':');
+        // A login, or curl's cookies.
+        let is_login = (matches!(flag, "-u" | "-U" | "--user" | "--proxy-user")
+            && argument.contains(':'))
+            || (flag == "-b" && argument.contains('='));
         match argument.split_once('=') {
             _ if is_login || (takes_secret && !argument.starts_with("--")) => MASK.to_owned(),
             Some((name, _)) if !name.contains([' ', '/']) && is_secret_name(name) => {

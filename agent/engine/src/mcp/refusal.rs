@@ -57,7 +57,7 @@ impl Refusal {
 
 /// An error that is not policy's doing.
 pub(super) fn failure(id: &str, why: &str) -> String {
-    response(id, json!({"code": INTERNAL_ERROR, "message": format!("mcpward: {why}")}))
+    response(id, json!({"code": INTERNAL_ERROR, "message": why}))
 }
 
 fn response(id: &str, error: serde_json::Value) -> String {

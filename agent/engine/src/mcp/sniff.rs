@@ -32,7 +32,13 @@ pub fn sniff(bytes: &[u8]) -> Sniff {
 
 /// For an HTTP body, in which a newline is a blank like any other.
 pub(crate) fn sniff_document(bytes: &[u8]) -> Sniff {
-    of_text(bytes, false)
+    // A REST body can have a `method` too. A call without these could name nothing.
+    static RPC: LazyLock<regex::Regex> =
+        LazyLock::new(|| fixed(r#"(?i)"(?:jsonrpc|params|id)"|\\u"#));
+    match of_text(bytes, false) {
+        Sniff::Mcp if RPC.is_match(&String::from_utf8_lossy(bytes)) => Sniff::Mcp,
+        _ => Sniff::Other,
+    }
 }
 
 /// `line` without a byte-order mark or the blanks round it.

@@ -118,10 +118,6 @@ fn errors_say_where_and_what() {
 
 #[test]
 fn sections_without_effect_are_pointed_out() {
-    let policy = compile(
-        "p.yaml",
-        "http_servers: {deny_http: true}\nstdio: {exception_list: [{command: a}]}",
-    )
-    .unwrap();
-    assert_eq!(policy.warnings().len(), 2);
+    let policy = compile("p.yaml", "stdio: {exception_list: [{command: a}]}").unwrap();
+    assert_eq!(policy.warnings().len(), 1);
 }

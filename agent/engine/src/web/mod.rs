@@ -8,7 +8,7 @@ pub mod sse;
 pub(crate) use location::UrlPattern;
 pub use location::{HostPattern, Location};
 pub use recognise::{
-    SESSION_ID, accepts_events, is_event_stream, is_mcp, may_be_json, opens_a_session,
+    SESSION_ID, accepts_events, is_event_stream, is_mcp, may_be_mcp, opens_a_session,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

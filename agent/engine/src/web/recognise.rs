@@ -1,6 +1,9 @@
 //! Tells MCP from the other requests that reach the relay.
 
+use std::sync::LazyLock;
+
 use http::{HeaderMap, HeaderName, header};
+use memchr::memmem::Finder;
 
 use crate::{
     json::Skimmer,
@@ -27,21 +30,32 @@ pub fn is_event_stream(response: &HeaderMap) -> bool {
 }
 
 /// Whether a body that starts so has to be read to its end before [`is_mcp`] can tell.
-pub fn may_be_json(start: &[u8]) -> bool {
-    matches!(bare(start), [] | [b'{' | b'[' | 0xef | 0xfe | 0xff | 0, ..])
+pub fn may_be_mcp(headers: &HeaderMap, start: &[u8], is_known: bool) -> bool {
+    match bare(start) {
+        [] | [0xef] | [0xef, 0xbb] => true,
+        [b'{' | b'[', ..] if is_known => true,
+        _ if headers.contains_key(header::CONTENT_ENCODING) || is_mcp(headers, start, is_known) => {
+            true
+        }
+        // A stream of JSON lines need not wait for its end once the first is whole.
+        text @ [b'{' | b'[', ..] => text.len() == 1 || Skimmer::over(text).is_open(),
+        _ => false,
+    }
 }
 
 /// `body` is decoded. `is_known` says that the URL has served MCP before.
 pub fn is_mcp(headers: &HeaderMap, body: &[u8], is_known: bool) -> bool {
     // OAuth's discovery requests carry the version too.
     let hinted = is_known || headers.contains_key(VERSION);
-    if headers.contains_key(SESSION_ID) || headers.contains_key(METHOD) {
+    if (is_known && opens_like_a_message(body))
+        || headers.contains_key(SESSION_ID)
+        || headers.contains_key(METHOD)
+    {
         true
     } else if body.is_empty() {
         hinted && accepts_events(headers)
     } else if opens_like_a_message(body) && body.get(1) != Some(&0) {
-        is_known
-            || sniff_document(body) == Sniff::Mcp
+        sniff_document(body) == Sniff::Mcp
             || (hinted && Skimmer::over(body).glimpses.iter().any(|glimpse| glimpse.has_version))
     } else {
         // JSON in UTF-16, which some servers take.
@@ -54,7 +68,8 @@ pub fn is_mcp(headers: &HeaderMap, body: &[u8], is_known: bool) -> bool {
 /// Whether the body is an `initialize` request.
 pub fn opens_a_session(body: &[u8]) -> bool {
     const LONGEST: usize = 64 * 1024;
-    let may = body.len() < LONGEST && memchr::memmem::find(body, b"\"initialize\"").is_some();
+    static NAME: LazyLock<Finder> = LazyLock::new(|| Finder::new("\"initialize\""));
+    let may = body.len() < LONGEST && NAME.find(body).is_some();
     may && Skimmer::over(body).glimpses.iter().any(|glimpse| glimpse.methods == ["initialize"])
 }
 
@@ -90,6 +105,7 @@ mod tests {
     fn neighbours_and_oauth_are_not_mcp() {
         assert!(!recognised(None, r#"{"jsonrpc":"2.0","id":1,"method":"tasks/get"}"#, false));
         assert!(!recognised(None, r#"{"logged":{"method":"tools/call"}}"#, false));
+        assert!(!recognised(None, r#"{"method":"tools/call","count":3}"#, false));
         assert!(!recognised(Some(("accept", "text/event-stream")), "", false));
         for body in ["", "grant_type=authorization_code", r#"{"client_name":"a"}"#] {
             assert!(!recognised(Some(("mcp-protocol-version", "1")), body, false), "{body}");

@@ -37,8 +37,9 @@ impl Framer {
         self.buffer.extend_from_slice(bytes);
     }
 
-    pub fn buffered(&self) -> usize {
-        self.buffer.len()
+    /// The start of the next block.
+    pub fn pending(&self) -> &[u8] {
+        &self.buffer
     }
 
     pub fn next_block(&mut self) -> Option<Block> {

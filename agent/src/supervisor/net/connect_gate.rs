@@ -147,7 +147,7 @@ fn serve(
         let route = Route { origin, namespace: namespace.clone(), caller, source: None };
         // On failure the connection closes, and nothing has passed.
         let _ = dispatch::spawn(agent, "arrival", move |agent| {
-            drop(hand_over(agent, route, client, &[]))
+            drop(hand_over(agent, route, client, None, &[]))
         });
     }
 }

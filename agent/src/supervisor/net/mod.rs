@@ -1,6 +1,7 @@
 //! Connections that the network gates hand over.
 
 mod connect_gate;
+mod repair;
 mod route;
 pub mod send_gate;
 mod takeover;
@@ -40,20 +41,28 @@ impl Connections {
     }
 }
 
-/// Gives the worker the relay's end of a connection. `first` is what the client had already sent.
-fn hand_over(agent: &Agent, route: Route, client: TcpStream, first: &[u8]) -> io::Result<()> {
+/// Gives the worker the relay's end of a connection. `first` is what the client had already sent,
+/// and `server` the connection that it had made.
+fn hand_over(
+    agent: &Agent,
+    route: Route,
+    client: TcpStream,
+    server: Option<OwnedFd>,
+    first: &[u8],
+) -> io::Result<()> {
     let id = agent.sessions.next_id();
     let message = ToWorker::Connection {
         id,
         caller: route.identity(),
         network: route.origin.network,
         destination: route.destination(),
+        has_server: server.is_some(),
     };
     let stderr = route.stderr();
     tracing::debug!("relaying process {} to {}", route.origin.pid, route.destination());
     lock(&agent.connections.routes).insert(id, Arc::new(route));
     let descriptors: Vec<_> =
-        [client.as_fd()].into_iter().chain(stderr.as_ref().map(AsFd::as_fd)).collect();
+        [client.as_fd()].into_iter().chain(server.iter().chain(&stderr).map(AsFd::as_fd)).collect();
     agent.worker.send(&message, first, &descriptors)
 }
 

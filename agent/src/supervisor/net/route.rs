@@ -61,9 +61,8 @@ impl Route {
         }
     }
 
-    /// Connects as the client would have: from its network namespace, cgroup and user, with its
-    /// mark and binding, to the address that the kernel recorded.
-    pub fn dial(&self, agent: &Agent) -> io::Result<OwnedFd> {
+    /// A socket like the client's: of its network namespace, cgroup and user, with its mark.
+    pub fn socket(&self, agent: &Agent) -> io::Result<OwnedFd> {
         let (origin, destination) = (&self.origin, self.destination());
         let groups = self
             .caller
@@ -85,6 +84,12 @@ impl Route {
                 sys::net::set_option(&socket, libc::SOL_SOCKET, name, value as i32)?;
             }
         }
+        Ok(socket)
+    }
+
+    /// Connects as the client would have, to the address that the kernel recorded.
+    pub fn dial(&self, agent: &Agent) -> io::Result<OwnedFd> {
+        let (socket, destination) = (self.socket(agent)?, self.destination());
         if let Some(source) = self.source {
             rustix::net::bind(&socket, &SocketAddr::new(source, 0))?;
         }

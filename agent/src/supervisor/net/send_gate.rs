@@ -5,7 +5,7 @@ use std::{io, net::TcpStream, os::fd::AsFd, sync::Arc, thread, time::Duration};
 use mcpward_common::flow::{PAUSE_NS, Withheld, reason, stage};
 use procfs::net::TcpState;
 
-use super::{connect_gate::Relays, hand_over, listen, route::Route, takeover};
+use super::{connect_gate::Relays, hand_over, listen, repair::Snapshot, route::Route, takeover};
 use crate::{
     process::Process,
     protocol::{Answer, GapCause, Question},
@@ -29,7 +29,7 @@ pub fn settle(agent: &Arc<Agent>, withheld: Withheld) {
 
 fn try_settle(
     agent: &Arc<Agent>,
-    Withheld { mut origin, inode, reason }: Withheld,
+    Withheld { mut origin, inode, peer, reason }: Withheld,
 ) -> io::Result<()> {
     if reason == reason::PAUSE {
         thread::sleep(Duration::from_nanos(PAUSE_NS));
@@ -65,19 +65,20 @@ fn try_settle(
             ));
         }
         let listener = listen(&route.namespace, route.destination())?;
+        let heir = route.socket(agent).ok();
         // No signal is involved, so neither the client nor its parent sees the stop.
         let stopped = Tracee::seize(&owner, owner.pid())?;
-        Ok((takeover::unsent(&socket)?, listener, stopped))
+        Ok((Snapshot::take(&socket, peer.into())?, listener, heir, stopped))
     };
     let (why, is_cut) = match prepare() {
         Err(why) => (why, false),
-        Ok((unsent, listener, stopped)) => {
-            match takeover::reconnect(&socket, &listener, &unsent, &mut route) {
+        Ok((snapshot, listener, heir, stopped)) => {
+            match takeover::reconnect(&socket, &listener, &snapshot, heir, &mut route) {
                 Err(why) => (why, true),
-                Ok(client) => {
+                Ok((client, server)) => {
                     agent.probes.network.set_stage(&socket, origin, stage::RELAYED)?;
                     drop((stopped, socket));
-                    return hand_over(agent, route, client, &unsent.bytes);
+                    return hand_over(agent, route, client, server, &snapshot.unsent);
                 }
             }
         }

@@ -160,7 +160,7 @@ impl Exchange {
         response: Response<Incoming>,
     ) -> Response<Body> {
         let (mut head, body) = response.into_parts();
-        let start = match Start::read(body, |_| true).await {
+        let start = match Start::read(Bytes::new(), body, |_| true).await {
             Ok(start) => start,
             Err(error) => {
                 return respond(
@@ -176,12 +176,13 @@ impl Exchange {
                     .map_or_else(|| Response::from_parts(head, start.into_body()), respond);
             }
         };
-        // The body of a 401 may have an `error` of OAuth's own.
-        let is_message = !decoded.is_empty()
-            && (head.status.is_success() || decoded.windows(7).any(|word| word == b"jsonrpc"));
         let mut replaced = None;
-        if is_message {
-            let body = decoded.clone();
+        let message = if head.status.is_success() {
+            Some(decoded.clone())
+        } else {
+            self.ticket.message_in(&decoded)
+        };
+        if let Some(body) = message.filter(|body| !body.is_empty()) {
             let verdict = conversation
                 .weighing(body.len(), move |session, policy, now| {
                     session.judge_answer(policy, &body, now)

@@ -1,6 +1,6 @@
 //! Reading, decoding and making HTTP bodies.
 
-use std::{io, pin::Pin};
+use std::{io, pin::Pin, time::Duration};
 
 use async_compression::tokio::bufread::{BrotliDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder};
 use bytes::Bytes;
@@ -18,6 +18,8 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use super::streams::READ_BYTES;
 
 const MAX_CODINGS: usize = 3;
+/// A client whose body has not begun by then may be waiting for the server to answer first.
+pub const BODY_WAIT: Duration = Duration::from_millis(500);
 pub const TOO_LARGE: &str = "it is over the limit of 64 MiB";
 
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
@@ -59,22 +61,29 @@ pub struct Start {
 }
 
 impl Start {
-    /// Reads to the end, to the size limit, or until `is_wanted` says no to the first bytes.
+    /// Reads to the end, or to the size limit. `first` was already taken from the body, and is all
+    /// that is read if `is_wanted` says no to it.
     pub async fn read(
+        first: Bytes,
         mut body: Incoming,
         is_wanted: impl Fn(&[u8]) -> bool,
     ) -> Result<Self, hyper::Error> {
-        let (mut parts, mut size): (Vec<Bytes>, _) = (Vec::new(), 0);
+        if body.is_end_stream() {
+            return Ok(Self { bytes: first, rest: None });
+        } else if !first.is_empty() && !is_wanted(&first) {
+            return Ok(Self { bytes: first, rest: Some(body) });
+        }
+        let (mut size, mut parts) =
+            (first.len(), Vec::from_iter(Some(first).filter(|first| !first.is_empty())));
         let mut is_whole = true;
         while !body.is_end_stream()
             && let Some(frame) = body.frame().await
         {
             // Trailers mean nothing to MCP.
             let Ok(bytes) = frame?.into_data() else { break };
-            let is_unwanted = size == 0 && !is_wanted(&bytes);
             size += bytes.len();
             parts.push(bytes);
-            if size > MAX_MESSAGE_BYTES || (is_unwanted && !body.is_end_stream()) {
+            if size > MAX_MESSAGE_BYTES {
                 is_whole = false;
                 break;
             }
@@ -128,6 +137,37 @@ impl Start {
             room = room.saturating_sub(frame.data_ref().map_or(0, Bytes::len));
         }
     }
+}
+
+/// The first bytes of a body. Empty if it has none.
+pub async fn first_bytes(body: &mut Incoming) -> Result<Bytes, hyper::Error> {
+    while !body.is_end_stream()
+        && let Some(frame) = body.frame().await
+    {
+        match frame?.into_data() {
+            Ok(bytes) if bytes.is_empty() => {}
+            data => return Ok(data.unwrap_or_default()),
+        }
+    }
+    Ok(Bytes::new())
+}
+
+/// A body that goes on before it has begun, and breaks off if its first bytes could be MCP.
+pub fn guarded(body: Incoming, may_be_mcp: impl Fn(&[u8]) -> bool + Send + 'static) -> Body {
+    let mut has_begun = false;
+    let guard = move |frame: Result<Frame<Bytes>, hyper::Error>| {
+        let frame = frame.map_err(io::Error::other)?;
+        match frame
+            .data_ref()
+            .filter(|bytes| !bytes.is_empty() && !std::mem::replace(&mut has_begun, true))
+        {
+            Some(first) if may_be_mcp(first) => {
+                Err(io::Error::other("a body that could be MCP came too long after its head"))
+            }
+            _ => Ok(frame),
+        }
+    };
+    StreamBody::new(BodyStream::new(body).map(guard)).boxed_unsync()
 }
 
 /// A body's data as it arrives, without its content coding.

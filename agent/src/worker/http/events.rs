@@ -41,6 +41,8 @@ struct Relay {
     endpoint: Uri,
     endpoints: usize,
     prelude: usize,
+    /// How many of the framer's bytes the client has already.
+    passed: usize,
     output: Vec<Bytes>,
     is_over: bool,
 }
@@ -70,6 +72,7 @@ pub fn relay(mut exchange: Exchange, response: Response<Incoming>) -> Response<B
         endpoint: exchange.uri.clone(),
         endpoints: 0,
         prelude: 0,
+        passed: 0,
         output: vec![sse::messages(&exchange.errors)],
         is_over: false,
         exchange,
@@ -113,12 +116,7 @@ impl Relay {
 
     async fn take(&mut self, chunk: Bytes) {
         if self.exchange.conversation.is_none() {
-            let is_first = self.prelude == 0;
             self.prelude = self.prelude.saturating_add(chunk.len());
-            // What is not events would wait for a blank line that never comes.
-            if is_first && matches!(chunk.first(), Some(b'{' | b'[')) {
-                self.framer = None;
-            }
         }
         let Some(mut framer) = self.framer.take() else {
             return self.output.push(chunk);
@@ -129,14 +127,28 @@ impl Relay {
         }
         let is_foreign = self.exchange.conversation.is_none() && self.prelude > MAX_PRELUDE_BYTES;
         // Room for the field's name and an id.
-        if !is_foreign && framer.buffered() <= MAX_MESSAGE_BYTES + MAX_PRELUDE_BYTES {
+        if !is_foreign && framer.pending().len() <= MAX_MESSAGE_BYTES + MAX_PRELUDE_BYTES {
+            // Until it is known to be MCP nothing waits, but for a link that may have to be changed.
+            let may_be_a_link = framer.pending().trim_ascii_start().starts_with(b"event")
+                && self.exchange.conduit.relayed().is_none();
+            if self.exchange.conversation.is_none() && !may_be_a_link {
+                self.pass(Bytes::copy_from_slice(framer.pending()));
+                self.passed = framer.pending().len();
+            }
             self.framer = Some(framer);
         } else if let Some(reply) = self.exchange.unreadable(bodies::TOO_LARGE) {
             self.output.push(sse::messages(&reply.body));
             self.is_over = true;
         } else {
-            self.output.push(framer.rest().raw);
+            self.pass(framer.rest().raw);
         }
+    }
+
+    /// Sends the start of the framer's bytes, but for what has gone ahead.
+    fn pass(&mut self, bytes: Bytes) {
+        let ahead = self.passed.min(bytes.len());
+        self.passed -= ahead;
+        self.output.push(bytes.slice(ahead..));
     }
 
     async fn judge(&mut self, block: &Block) {
@@ -146,15 +158,13 @@ impl Relay {
             && !self.exchange.has_session_id()
         {
             let link = self.open_legacy(&data);
-            return self.output.push(
-                link.map_or_else(
-                    || block.raw.clone(),
-                    |link| block.with_data(Some(link.as_bytes())),
-                ),
-            );
+            let changed = link
+                .filter(|_| self.passed == 0)
+                .map(|link| block.with_data(Some(link.as_bytes())));
+            return self.pass(changed.unwrap_or_else(|| block.raw.clone()));
         }
         let Some(conversation) = self.exchange.conversation.clone() else {
-            return self.output.push(block.raw.clone());
+            return self.pass(block.raw.clone());
         };
         let message = data.clone();
         let judging = conversation.weighing(data.len(), move |session, policy, now| match message
@@ -232,9 +242,9 @@ impl Relay {
             query,
             self.exchange.conversation.as_ref()?,
         );
-        let leads_past_the_gateway = conduit.relayed().is_none()
-            && link.windows(3).any(|part| part == b"://")
-            && linked.key() == url.key();
-        leads_past_the_gateway.then_some(relative)
+        // Behind the gateway, only a whole path means the same to the client as to the server.
+        let is_ours =
+            conduit.relayed().is_none() && !link.starts_with(b"/") && linked.key() == url.key();
+        is_ours.then_some(relative)
     }
 }

@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use http::{
     HeaderValue, Method, Request, Response, StatusCode, Uri, Version,
-    header::{
-        AUTHORIZATION, CONNECTION, CONTENT_ENCODING, EXPECT, HOST, UPGRADE, WWW_AUTHENTICATE,
-    },
+    header::{AUTHORIZATION, CONNECTION, EXPECT, HOST, UPGRADE, WWW_AUTHENTICATE},
     request::Parts,
 };
 use hyper::body::Incoming;
@@ -19,7 +17,7 @@ use mcpward_engine::{
 use super::{
     Conduit, Link,
     answer::Exchange,
-    bodies::{self, Body, Start, respond},
+    bodies::{self, BODY_WAIT, Body, Start, respond},
     conversations::Conversation,
     events,
     place::Call,
@@ -45,9 +43,11 @@ pub async fn serve(conduit: Arc<Conduit>, request: Request<Incoming>) -> Respons
 
 fn prepare(conduit: &Conduit, head: &mut Parts) {
     // After an upgrade to HTTP/2 nothing more would be judged. A server is free to ignore one.
-    if head.headers.remove("http2-settings").is_some()
-        || head.headers.get(UPGRADE).is_some_and(|protocol| protocol.as_bytes().starts_with(b"h2"))
-    {
+    let to_http2 = |protocols: &HeaderValue| {
+        protocols.as_bytes().to_ascii_lowercase().windows(2).any(|part| part == b"h2")
+    };
+    if head.headers.get_all(UPGRADE).iter().any(to_http2) {
+        head.headers.remove("http2-settings");
         head.headers.remove(UPGRADE);
         head.headers.remove(CONNECTION);
     }
@@ -57,7 +57,9 @@ fn prepare(conduit: &Conduit, head: &mut Parts) {
         return;
     };
     let upstream = &conduit.target;
-    let is_front_door = matches!(head.uri.path(), "/" | "/mcp") && upstream.path != "/";
+    let is_front_door = matches!(head.uri.path(), "/" | "/mcp")
+        && upstream.path != "/"
+        && !head.uri.query().is_some_and(names_a_session);
     let path = if is_front_door { &upstream.path } else { head.uri.path() };
     let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
     // A local server checks `Host` against DNS rebinding, and builds its links from it.
@@ -80,37 +82,56 @@ fn prepare(conduit: &Conduit, head: &mut Parts) {
     );
 }
 
-async fn handle(conduit: Arc<Conduit>, head: Parts, body: Incoming) -> Response<Body> {
+/// As the endpoint of legacy SSE does, in every SDK.
+fn names_a_session(query: &str) -> bool {
+    !query.is_empty() && query.to_ascii_lowercase().replace('_', "").contains("sessionid=")
+}
+
+async fn handle(conduit: Arc<Conduit>, head: Parts, mut body: Incoming) -> Response<Body> {
     let (place, headers) = (conduit.locate(&head.uri, &head.headers), &head.headers);
-    let is_wanted = |start: &[u8]| {
-        web::may_be_json(start)
-            || headers.contains_key(CONTENT_ENCODING)
-            || web::is_mcp(headers, b"", false)
+    let (conversations, query) = (&conduit.web.conversations, head.uri.query().unwrap_or_default());
+    // The gateway's upstream serves MCP by definition.
+    let is_known = conversations.knows(&conduit, &place)
+        || (conduit.relayed().is_none() && place.url == conduit.target && place.url.path != "/");
+    let mut call = Call {
+        place: place.clone(),
+        transport: Transport::Streamable,
+        authenticated: headers.contains_key(AUTHORIZATION),
+        is_known,
     };
-    let Ok(start) = Start::read(body, is_wanted).await else {
+    let first = if is_known || web::accepts_events(headers) || web::is_mcp(headers, b"", false) {
+        bodies::first_bytes(&mut body).await
+    } else if let Ok(first) = tokio::time::timeout(BODY_WAIT, bodies::first_bytes(&mut body)).await
+    {
+        first
+    } else {
+        let headers = headers.clone();
+        let body = bodies::guarded(body, move |first| web::may_be_mcp(&headers, first, false));
+        return Box::pin(pass(conduit, head, body, call)).await;
+    };
+    let read = async {
+        Start::read(first?, body, |first| web::may_be_mcp(headers, first, is_known)).await
+    };
+    let Ok(start) = read.await else {
         return respond(Reply {
             status: StatusCode::BAD_REQUEST,
             ..Ticket::default().failure("the request's body broke off")
         });
     };
     let decoded = start.decoded(headers).await;
-    let (conversations, query) = (&conduit.web.conversations, head.uri.query().unwrap_or_default());
     let legacy = (head.method == Method::POST)
         .then(|| conversations.of_endpoint(&conduit, &place, query))
         .flatten();
-    let (shown, is_known) =
-        (decoded.as_deref().unwrap_or(&start.bytes), conversations.knows(&conduit, &place));
+    let shown = decoded.as_deref().unwrap_or(&start.bytes);
     let is_mcp =
         legacy.is_some() || (is_known && decoded.is_err()) || web::is_mcp(headers, shown, is_known);
     // A stream that is older than the agent has told its client where to post.
-    let is_legacy = query.to_ascii_lowercase().replace('_', "").contains("sessionid=")
-        && !web::accepts_events(headers)
-        && !headers.contains_key(SESSION_ID);
-    let transport = if is_legacy { Transport::LegacySse } else { Transport::Streamable };
-    let call =
-        Call { place, transport, authenticated: headers.contains_key(AUTHORIZATION), is_known };
+    if names_a_session(query) && !web::accepts_events(headers) && !headers.contains_key(SESSION_ID)
+    {
+        call.transport = Transport::LegacySse;
+    }
     if !is_mcp {
-        return Box::pin(pass(conduit, head, start, call)).await;
+        return Box::pin(pass(conduit, head, start.into_body(), call)).await;
     }
     let conversation = legacy.unwrap_or_else(|| match headers.get(SESSION_ID) {
         Some(id) => conversations.of_id(&conduit, &call, id),
@@ -170,12 +191,11 @@ async fn refuse(conversation: &Conversation, mut reply: Reply) -> Response<Body>
 }
 
 /// A request that is not MCP, unless its response shows it to be the GET of legacy SSE.
-async fn pass(conduit: Arc<Conduit>, mut head: Parts, start: Start, call: Call) -> Response<Body> {
+async fn pass(conduit: Arc<Conduit>, mut head: Parts, body: Body, call: Call) -> Response<Body> {
     let listener =
         (head.method == Method::GET).then(|| Exchange::new(conduit.clone(), None, call, &head));
     let client = head.extensions.remove::<hyper::upgrade::OnUpgrade>();
-    let mut response = match conduit.send(Request::from_parts(head, start.into_body()), true).await
-    {
+    let mut response = match conduit.send(Request::from_parts(head, body), true).await {
         Ok(response) => response,
         Err(why) => return respond(Ticket::default().failure(&why)),
     };

@@ -77,16 +77,20 @@ impl Web {
         client: std::net::TcpStream,
         serve: impl FnOnce(TcpStream) -> F + Send + 'static,
     ) {
-        let stopped = self.hub.stopped();
+        // A stopping agent waits until this is dropped.
+        let mut orders = self.hub.subscribe();
         self.threads.spawn_pinned(move || async move {
-            let serving = async {
+            // A task of its own, so that traffic does not poll the word to stop, which has a lock.
+            let mut serving = tokio::task::spawn_local(async {
                 client.set_nonblocking(true)?;
                 serve(TcpStream::from_std(client)?).await
-            };
+            });
             tokio::select! {
-                biased;
-                result = serving => result.unwrap_or_else(|error| tracing::debug!("a connection failed: {error}")),
-                () = stopped => {}
+                result = &mut serving => tracing::debug!("a connection ended: {result:?}"),
+                () = async { drop(orders.wait_for(|orders| orders.stop).await) } => {
+                    serving.abort();
+                    let _ = serving.await;
+                }
             }
         });
     }
@@ -144,6 +148,7 @@ impl Conduit {
         let idle = self.relayed().is_none().then_some(GATEWAY_IDLE);
         server
             .http1()
+            .writev(false)
             .preserve_header_case(true)
             .auto_date_header(false)
             .max_headers(MAX_HEADERS)

@@ -168,6 +168,7 @@ impl Conduit {
         }
         let mut builder = http1::Builder::new();
         let (mut sender, connection) = builder
+            .writev(false)
             .preserve_header_case(true)
             .max_headers(MAX_HEADERS)
             .handshake(TokioIo::new(stream))

@@ -69,7 +69,7 @@ pub trait Keeper {
 }
 
 pub enum News {
-    Identity(Identity),
+    Identity(Box<Identity>),
     ReaderWantsMore,
 }
 
@@ -208,7 +208,7 @@ impl<K: Keeper> Relay<K> {
     fn take_news(&mut self, news: News) {
         match news {
             News::ReaderWantsMore => self.session.reader_wants_more(),
-            News::Identity(identity) => self.identify(identity),
+            News::Identity(identity) => self.identify(*identity),
         }
     }
 

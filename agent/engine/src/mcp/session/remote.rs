@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::SystemTime};
 
+use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 
 use super::{End, Forward, Session, Turn, Verdict, envelope::protocol_finding, standing::Standing};
@@ -68,12 +69,22 @@ impl Ticket {
         if self.is_batch && !errors.is_empty() { format!("[{text}]").into() } else { text.into() }
     }
 
+    /// What to judge in a response with an error status. SDKs show its body to their caller, so one
+    /// that is not JSON-RPC counts as the text of an error.
+    pub fn message_in(&self, body: &Bytes) -> Option<Bytes> {
+        if Skimmer::over(body).glimpses.iter().any(|glimpse| glimpse.has_version) {
+            return Some(body.clone());
+        }
+        Some(refusal::failure(&self.ids.first()?.to_json(), &String::from_utf8_lossy(body)).into())
+    }
+
     /// For a server that could not be reached, or that broke off.
     pub fn failure(&self, why: &str) -> Reply {
-        let errors = self.errors(|id| refusal::failure(id, why));
+        let why = format!("mcpward: {why}");
+        let errors = self.errors(|id| refusal::failure(id, &why));
         Reply {
             status: StatusCode::BAD_GATEWAY,
-            body: if errors.is_empty() { refusal::failure("null", why).into() } else { errors },
+            body: if errors.is_empty() { refusal::failure("null", &why).into() } else { errors },
         }
     }
 }

@@ -119,10 +119,13 @@ fn request_kind(
         _ => return None,
     };
     let plain = Next::Plain { head, length };
+    let is_known = || conduit.web.conversations.knows(conduit, &conduit.locate(&uri, &headers));
     let Some(length) = length else {
         return match httparse::parse_chunk_size(body).ok()? {
-            httparse::Status::Complete((start, _)) if body.len() > start => {
-                (!web::may_be_json(&body[start..][..1])).then_some(plain)
+            httparse::Status::Complete((start, size)) if body.len() > start => {
+                let first =
+                    body[start..].get(..usize::try_from(size).ok()?).unwrap_or(&body[start..]);
+                (!web::may_be_mcp(&headers, first, is_known())).then_some(plain)
             }
             _ => (body.len() < MAX_HEAD_BYTES).then_some(Next::Unclear),
         };
@@ -131,12 +134,11 @@ fn request_kind(
     if length == 0 {
         // Only its response tells legacy SSE from any other event stream.
         (!web::accepts_events(&headers)).then_some(plain)
-    } else if !web::may_be_json(body) {
+    } else if !web::may_be_mcp(&headers, body, is_known()) {
         Some(plain)
     } else if (body.len() as u64) < length {
         (length <= MAX_BODY_BYTES).then_some(Next::Unclear)
     } else {
-        let is_known = conduit.web.conversations.knows(conduit, &conduit.locate(&uri, &headers));
-        (!web::is_mcp(&headers, body, is_known)).then_some(plain)
+        (!web::is_mcp(&headers, body, is_known())).then_some(plain)
     }
 }

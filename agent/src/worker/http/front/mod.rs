@@ -10,7 +10,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use self::classify::{Next, classify};
 use super::{
     Conduit, MAX_HEAD_BYTES,
-    streams::{READ_BYTES, Rewound, Stream, copy},
+    bodies::BODY_WAIT,
+    streams::{HTTP2_PREFACE, READ_BYTES, Rewound, Stream, copy},
     tls,
     upstream::open_tunnel,
 };
@@ -20,13 +21,13 @@ const SILENCE: Duration = Duration::from_millis(200);
 /// Tunnels within tunnels.
 const MAX_TUNNELS: usize = 4;
 
-/// `buffer` is what the client has sent so far.
+/// `buffer` is what the client has sent so far, and `server` the connection that it had made.
 pub async fn serve(
     mut conduit: Conduit,
     mut client: Stream,
+    mut server: Option<Stream>,
     mut buffer: BytesMut,
 ) -> io::Result<()> {
-    let mut server: Option<Stream> = None;
     // Bytes have passed, so the server's connection is of no use for anything else.
     let mut is_used = false;
     loop {
@@ -79,7 +80,9 @@ pub async fn serve(
             },
         }
     }
-    conduit.pool.keep(server.filter(|_| !is_used && !conduit.target.tls).map(Ok));
+    // The client has had that server's first HTTP/2 frames, which hyper would wait for.
+    let is_fresh = !is_used && !conduit.target.tls && !buffer.starts_with(HTTP2_PREFACE);
+    conduit.pool.keep(server.filter(|_| is_fresh).map(Ok));
     conduit.relayed().into_iter().for_each(|relayed| relayed.release_stderr());
     conduit.serve(Rewound::stream(buffer, client)).await;
     Ok(())
@@ -98,11 +101,16 @@ async fn await_next(
     buffer: &mut BytesMut,
 ) -> io::Result<Option<Next>> {
     loop {
-        match classify(conduit, buffer) {
-            Next::Unclear if fill(client, buffer).await? => {}
+        let next = classify(conduit, buffer);
+        if !matches!(next, Next::Unclear) {
+            return Ok(Some(next));
+        }
+        let patience = if buffer.ends_with(b"\r\n\r\n") { BODY_WAIT } else { Duration::MAX };
+        match tokio::time::timeout(patience, fill(client, buffer)).await {
+            Ok(Ok(true)) => {}
             // A server could act on half a request, so that goes nowhere.
-            Next::Unclear => return Ok(None),
-            next => return Ok(Some(next)),
+            Ok(ended) => return ended.map(|_| None),
+            Err(_) => return Ok(Some(Next::Judged)),
         }
     }
 }
