@@ -194,6 +194,24 @@ fn a_client_that_distrusts_the_ca_fails_closed_and_is_told_the_fix() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_blocked_url_gives_its_reason_whether_or_not_the_ca_is_trusted() {
+    let scene = scene("{}");
+    let server = scene.listen("node odd_server.js tls");
+    scene.write(
+        "policy",
+        &format!(
+            "shadow_mcp_disposition: allow_all\nshadow_mcp_blocked_urls: ['{}']",
+            server.https("/mcp")
+        ),
+    );
+    let post = exec(&curl(&server.https("/mcp"), &allowed_call()));
+    assert_refused(&scene.run(&post).json_lines()[0], "shadow_mcp");
+    scene.run(&format!("{post} --cacert root.pem")).assert_failed(60, "rule shadow_mcp");
+    assert!(scene.ran().is_empty());
+}
+
+#[test]
+#[ignore = "needs root"]
 fn mutual_tls_works_when_passed_through() {
     for (tls, expected) in [
         ("{inspect: [localhost]}", "tls.passthrough"),

@@ -29,6 +29,8 @@ use crate::{
 
 /// One user's entries give way to that user's alone.
 const MAX_PER_OWNER: usize = 16 * 1024;
+/// A longer URL or session id is not remembered.
+const MAX_KEY_BYTES: usize = 4096;
 const IDLE: Duration = Duration::from_secs(3600);
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 
@@ -138,6 +140,13 @@ enum Name {
     },
 }
 
+impl Key {
+    fn is_bulky(&self) -> bool {
+        self.place.size() > MAX_KEY_BYTES
+            || matches!(&self.name, Name::Id(id) if id.len() > MAX_KEY_BYTES)
+    }
+}
+
 struct Entry {
     conversation: Arc<Conversation>,
     used: Instant,
@@ -188,7 +197,9 @@ impl Conversations {
 
     /// Called once a server has accepted MCP at the URL with this key.
     pub fn learn(&self, conduit: &Conduit, key: String) {
-        self.tables(conduit, |tables| tables.known.insert(key, Instant::now()));
+        if key.len() <= MAX_KEY_BYTES {
+            self.tables(conduit, |tables| tables.known.insert(key, Instant::now()));
+        }
     }
 
     /// An id that is new to us is that of a session older than the agent.
@@ -225,6 +236,9 @@ impl Conversations {
         is_opening: bool,
     ) -> Arc<Conversation> {
         let key = Key { place: call.place.clone(), name };
+        if key.is_bulky() {
+            return Conversation::new(conduit, call, None);
+        }
         self.tables(conduit, |tables| match tables.sessions.get_mut(&key) {
             Some(entry) if !(is_opening && entry.was_initialized) => {
                 entry.used = Instant::now();
@@ -255,7 +269,7 @@ impl Conversations {
         conversation: Option<Arc<Conversation>>,
     ) {
         let key = Key { place: call.place.clone(), name: Name::Id(detached(id)) };
-        self.tables(conduit, |tables| match conversation {
+        self.tables(conduit, |tables| match conversation.filter(|_| !key.is_bulky()) {
             Some(conversation) => tables
                 .sessions
                 .insert(key, Entry { conversation, used: Instant::now(), was_initialized: true }),

@@ -22,6 +22,12 @@ pub struct Place {
     written: (Vec<u8>, bool),
 }
 
+impl Place {
+    pub fn size(&self) -> usize {
+        self.url.path.len() + self.written.0.len()
+    }
+}
+
 impl PartialEq for Place {
     fn eq(&self, other: &Self) -> bool {
         (&self.url, &self.alias) == (&other.url, &other.alias)

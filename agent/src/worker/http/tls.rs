@@ -196,7 +196,11 @@ async fn terminate(
         }
     }
     if !lock(trusting).contains(&conduit.caller.pid) {
-        tell(conduit, &conduit.target, Session::judge_distrust).await;
+        // If the host is denied, trust would not help.
+        let judge = |session: &mut Session, policy: &Policy, now| {
+            session.judge_host(policy, true, now).or_else(|| session.judge_distrust(policy, now))
+        };
+        tell(conduit, &conduit.target, judge).await;
     }
     Ok(None)
 }
