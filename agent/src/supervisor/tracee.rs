@@ -67,6 +67,7 @@ impl Tracee {
         };
         // Suspending seccomp takes more privilege than tracing does, so it is asked for only if needed.
         let filtered = process.status()?.seccomp.is_some_and(|mode| mode != 0);
+        let memory = || File::options().read(true).write(true).open(process.path("mem"));
         let mut tracee = Self {
             threads: Vec::new(),
             resume_with: bytemuck::Zeroable::zeroed(),
@@ -74,7 +75,7 @@ impl Tracee {
             instruction: 0,
             options: Options::PTRACE_O_TRACESYSGOOD
                 | if filtered { SUSPEND_SECCOMP } else { Options::empty() },
-            memory: File::options().read(true).write(true).open(process.path("mem"))?,
+            memory: memory()?,
             alarm: Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(alarm))?,
         };
         let first = Pid::from_raw(thread as i32);
@@ -88,6 +89,8 @@ impl Tracee {
                 result => result?,
             }
         }
+        // If it was in `execve`, it has other memory by now.
+        tracee.memory = memory()?;
         tracee.resume_with = sys::registers(first)?;
         tracee.instruction = tracee.find_instruction(process)?;
         Ok(tracee)
