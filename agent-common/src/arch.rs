@@ -8,6 +8,9 @@ pub const NAME: &str = "x86_64";
 /// The `syscall` instruction.
 pub const SYSCALL_INSTRUCTION: [u8; 2] = [0x0f, 0x05];
 
+/// What a return probe calls, since Linux 6.11.
+pub const URETPROBE_SYSCALL: i64 = 335;
+
 /// The code segment of a 32-bit process, which numbers its syscalls differently.
 const COMPAT_CODE_SEGMENT: u64 = 0x23;
 
@@ -22,7 +25,7 @@ pub fn epoll_event(events: u32, data: u64) -> [u8; 12] {
     event
 }
 
-/// The syscalls that the stdio gate watches.
+/// The syscalls that the stdio gate and the taps watch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Watched {
     /// `read(fd, buffer, …)`
@@ -33,10 +36,23 @@ pub enum Watched {
     Recvfrom,
     /// `recvmsg(fd, message, flags)`
     Recvmsg,
+    /// `write(fd, buffer, …)` or `sendto(fd, buffer, …)`
+    Write,
+    /// `writev(fd, iov, count)` or `pwritev2(fd, iov, count, …)`
+    Writev,
+    /// `sendmsg(fd, message, flags)`
+    Sendmsg,
     /// `wait4(pid, status, …)`
     Wait4,
     /// `waitid(kind, id, info, …)`
     Waitid,
+}
+
+impl Watched {
+    #[inline(always)]
+    pub fn writes(self) -> bool {
+        matches!(self, Self::Write | Self::Writev | Self::Sendmsg)
+    }
 }
 
 /// What a sleeping thread waits for, going by its syscall.
@@ -106,6 +122,7 @@ impl Registers {
         if self.is_32_bit() {
             return match self.orig_ax {
                 3 => Some(Watched::Read),
+                4 => Some(Watched::Write),
                 _ => None,
             };
         }
@@ -114,6 +131,9 @@ impl Registers {
             19 | 327 => Some(Watched::Readv),
             45 => Some(Watched::Recvfrom),
             47 => Some(Watched::Recvmsg),
+            1 | 44 => Some(Watched::Write),
+            20 | 328 => Some(Watched::Writev),
+            46 => Some(Watched::Sendmsg),
             61 => Some(Watched::Wait4),
             247 => Some(Watched::Waitid),
             _ => None,

@@ -69,6 +69,8 @@ pub struct Flow {
     pub origin: Origin,
     /// When the payload at `next` was first withheld, in nanoseconds since boot, or zero.
     pub since: u64,
+    /// The key, as in `HOSTS`, of the host that its ClientHello named, or zero.
+    pub host: u64,
     /// One of [`stage`].
     pub stage: u32,
     /// The sequence number at which the next look begins.
@@ -166,4 +168,4 @@ impl HostHash {
     }
 }
 
-const _: () = assert!(size_of::<Flow>() == 80 && size_of::<Withheld>() == 88);
+const _: () = assert!(size_of::<Flow>() == 88 && size_of::<Withheld>() == 88);

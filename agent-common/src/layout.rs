@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::arch::Registers;
+use crate::{arch::Registers, tap::Tap};
 
 /// The longest path that `execve` takes.
 pub const MAX_PATH: usize = 4096;
@@ -20,6 +20,7 @@ pub struct Offsets {
     pub task_real_parent: u32,
     pub task_start_boottime: u32,
     pub task_tgid: u32,
+    pub task_comm: u32,
     pub files_fdt: u32,
     pub fdtable_fd: u32,
     pub fdtable_max_fds: u32,
@@ -34,6 +35,10 @@ pub struct Offsets {
     pub socket_file: u32,
     pub sock_socket: u32,
     pub sock_family: u32,
+    pub sock_daddr: u32,
+    pub sock_dport: u32,
+    /// Zero in a kernel without IPv6.
+    pub sock_v6_daddr: u32,
     pub mm_arg_start: u32,
     pub mm_arg_end: u32,
     pub binprm_filename: u32,
@@ -49,6 +54,12 @@ pub struct Inode {
     pub device: u64,
 }
 
+impl Inode {
+    pub fn new(number: u64, major: u32, minor: u32) -> Self {
+        Self { number, device: u64::from(major) << 20 | u64::from(minor) }
+    }
+}
+
 /// The stdio gate's state for one channel, keyed by the inode of its stdin.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -61,6 +72,9 @@ pub struct Channel {
     pub inside_line: u32,
     pub holds: u32,
     pub bytes_read: u64,
+    pub stdout: Inode,
+    /// Of its stdin. That of its stdout is in `TAPS`.
+    pub tap: Tap,
 }
 
 /// What the policy asks of the probes.
@@ -75,6 +89,8 @@ pub struct Settings {
     pub tls: u32,
     /// The worker's pid.
     pub worker: u32,
+    /// Non-zero if there has been a time when no rule enforced, so that a tap may be running.
+    pub has_tapped: u32,
 }
 
 /// Which TLS connections the first-send gate withholds.
@@ -97,7 +113,10 @@ pub mod lapse {
     pub const LAUNCH_LOST: u32 = 1;
     pub const HOLD_LOST: u32 = 2;
     pub const SEND_LOST: u32 = 3;
-    pub const COUNT: u32 = 4;
+    pub const TAPPED_BYTES_LOST: u32 = 4;
+    pub const TAP_LOST: u32 = 5;
+    pub const EFFECT_LOST: u32 = 6;
+    pub const COUNT: u32 = 7;
 }
 
 /// One `execve`. The path and then the NUL-separated arguments follow it in the ring.
@@ -113,7 +132,7 @@ pub struct Launch {
     pub path_length: u32,
     pub arguments_length: u32,
     pub flags: u32,
-    pub padding: u32,
+    pub parent: u32,
 }
 
 impl Launch {
@@ -183,4 +202,6 @@ mod loader {
     unsafe impl aya::Pod for crate::flow::Endpoint {}
     // SAFETY: as above.
     unsafe impl aya::Pod for crate::flow::Arrival {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for crate::tap::Tap {}
 }

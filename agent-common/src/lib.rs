@@ -11,5 +11,6 @@ pub mod hello;
 mod layout;
 pub mod request_scan;
 pub mod scan;
+pub mod tap;
 
 pub use layout::*;

@@ -7,6 +7,7 @@ use aya_ebpf::{
 use mcpward_common::flow::{Address, Endpoint, Flow, Origin, stage};
 
 use crate::{
+    effects,
     hold::current_pid,
     maps::{ENDPOINTS, FLOWS, settings, storage},
 };
@@ -57,13 +58,15 @@ pub fn connect<const V6: bool>(context: *mut bpf_sock_addr) -> Option<()> {
         let stage = if origin.pid == settings().worker { stage::DONE } else { stage::FRESH };
         *flow = Flow { origin, stage, ..Flow::default() };
 
+        effects::connected(&flow.origin.destination);
+
         // A bound socket may have no way to loopback. The first-send gate still meets it.
         let source = field!((*socket).src_ip4)
             | field!((*socket).src_ip6[3])
             | field!((*socket).bound_dev_if);
         let port = *ENDPOINTS
             .get(Endpoint { network, destination, uid: origin.uid })
-            .filter(|_| source == 0)?;
+            .filter(|_| source == 0 && settings().enforcing != 0)?;
         flow.stage = stage::REDIRECTED;
         let loopback = if destination.is_v4() {
             [0, 0, Address::MAPPED, LOOPBACK_V4]

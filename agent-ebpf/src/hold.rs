@@ -40,7 +40,7 @@ pub fn stop() -> bool {
     if HELD.insert(pid, now(), 0).is_err() {
         return false;
     }
-    if let Some(parent) = Task::current().parent_pid() {
+    if let Some(parent) = Task::current().parent().and_then(Task::pid) {
         // Failing costs only that the parent may see the stop.
         let _ = PARENTS.insert(parent, now() + PARENT_WATCH_NS, 0);
     }

@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 
 use aya_ebpf::{Global, helpers, helpers::generated};
-use mcpward_common::{Inode, Offsets};
+use mcpward_common::{Inode, Offsets, flow::Address};
 
 #[unsafe(no_mangle)]
 // SAFETY: `Offsets` holds only integers, for which zero is valid.
@@ -75,8 +75,18 @@ impl Task {
     }
 
     #[inline(always)]
-    pub fn parent_pid(self) -> Option<u32> {
-        member(member(self.0, offset!(task_real_parent))?, offset!(task_tgid))
+    pub fn pid(self) -> Option<u32> {
+        member(self.0, offset!(task_tgid))
+    }
+
+    #[inline(always)]
+    pub fn name(self) -> Option<[u8; 16]> {
+        member(self.0, offset!(task_comm))
+    }
+
+    #[inline(always)]
+    pub fn parent(self) -> Option<Self> {
+        member(self.0, offset!(task_real_parent)).map(Self)
     }
 
     #[inline(always)]
@@ -96,9 +106,16 @@ impl Task {
     /// The inode behind `fd`, if it is a pipe or a unix stream socket.
     #[inline(always)]
     pub fn stream(self, fd: u32) -> Option<Inode> {
+        self.conduit(fd).filter(|(_, socket)| *socket == 0).map(|(inode, _)| inode)
+    }
+
+    /// The same with zero, or a TCP socket's inode with its `struct sock`.
+    #[inline(always)]
+    pub fn conduit(self, fd: u32) -> Option<(Inode, u64)> {
         const S_IFMT: u16 = 0o170_000;
         const S_IFIFO: u16 = 0o010_000;
         const S_IFSOCK: u16 = 0o140_000;
+        const SOCK_STREAM: u16 = 1;
 
         let table = member(member(self.0, offset!(task_files))?, offset!(files_fdt))?;
         if fd >= member(table, offset!(fdtable_max_fds))? {
@@ -107,22 +124,56 @@ impl Task {
         let files: u64 = member(table, offset!(fdtable_fd))?;
         let file = member(files + u64::from(fd) * 8, 0)?;
         let inode = member(file, offset!(file_inode))?;
-        match member::<u16>(inode, offset!(inode_mode))? & S_IFMT {
-            S_IFIFO => {}
-            S_IFSOCK if is_unix_stream(file)? => {}
+        let tcp = match member::<u16>(inode, offset!(inode_mode))? & S_IFMT {
+            S_IFIFO => 0,
+            S_IFSOCK => {
+                let socket = member(file, offset!(file_private_data))?;
+                let sock = member(socket, offset!(socket_sk))?;
+                match member(sock, offset!(sock_family))? {
+                    _ if member::<u16>(socket, offset!(socket_type))? != SOCK_STREAM => {
+                        return None;
+                    }
+                    AF_UNIX => 0,
+                    AF_INET | AF_INET6 => sock,
+                    _ => return None,
+                }
+            }
             _ => return None,
-        }
-        let device: u32 = member(member(inode, offset!(inode_sb))?, offset!(sb_dev))?;
-        Some(Inode { number: member(inode, offset!(inode_ino))?, device: device.into() })
+        };
+        Some((name_of(inode)?, tcp))
     }
 }
 
-#[inline(always)]
-fn is_unix_stream(file: u64) -> Option<bool> {
-    const AF_UNIX: u16 = 1;
-    const SOCK_STREAM: u16 = 1;
+const AF_UNIX: u16 = 1;
+const AF_INET: u16 = 2;
+const AF_INET6: u16 = 10;
 
-    let socket = member(file, offset!(file_private_data))?;
-    let family: u16 = member(member(socket, offset!(socket_sk))?, offset!(sock_family))?;
-    Some(family == AF_UNIX && member::<u16>(socket, offset!(socket_type))? == SOCK_STREAM)
+#[inline(always)]
+fn name_of(inode: u64) -> Option<Inode> {
+    let device: u32 = member(member(inode, offset!(inode_sb))?, offset!(sb_dev))?;
+    Some(Inode { number: member(inode, offset!(inode_ino))?, device: device.into() })
+}
+
+/// The inode of a `struct sock`.
+#[inline(always)]
+pub fn inode_of(sock: u64) -> Option<Inode> {
+    let file = member(member(sock, offset!(sock_socket))?, offset!(socket_file))?;
+    name_of(member(file, offset!(file_inode))?)
+}
+
+/// Where a `struct sock` is connected to.
+#[inline(always)]
+pub fn destination(sock: u64, into: &mut Address) -> Option<()> {
+    into.ip = match member(sock, offset!(sock_family))? {
+        AF_INET6 => member(sock, offset!(sock_v6_daddr))?,
+        _ => [0, 0, Address::MAPPED, member(sock, offset!(sock_daddr))?],
+    };
+    into.port = u16::from_be(member(sock, offset!(sock_dport))?).into();
+    Some(())
+}
+
+/// A pointer as a number. The verifier allows arithmetic on one only after a helper has copied it.
+#[inline(always)]
+pub fn address_of<T>(pointer: *mut T) -> Option<u64> {
+    member((&raw const pointer) as u64, 0)
 }

@@ -11,9 +11,10 @@ use aya_log_ebpf::warn;
 use mcpward_common::{Channel, Launch, MAX_ARGUMENTS, MAX_PATH, NameHash, lapse, suspect};
 
 use crate::{
+    effects,
     hold::{current_pid, stop},
     kernel::{Task, member, offset, opaque, repeat, user_bytes},
-    maps::{CHANNELS, LAUNCH_RING_BYTES, LAUNCHES, SUSPECTS, count_lapse, settings},
+    maps::{CHANNELS, LAUNCH_RING_BYTES, LAUNCHES, PROBED, SUSPECTS, count_lapse, settings},
 };
 
 const EEXIST: i32 = 17;
@@ -30,6 +31,9 @@ static EXEC_SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(always)]
 pub fn exec(context: &BtfTracePointContext, binprm: u64) {
+    effects::ran(binprm);
+    // It may have another TLS library now.
+    let _ = PROBED.remove(current_pid());
     if record(binprm).is_none() {
         count_lapse(lapse::LAUNCH_LOST);
         warn!(context, "the launch of process {} went unrecorded", current_pid());
@@ -74,6 +78,7 @@ fn record(binprm: u64) -> Option<()> {
     let record = &mut scratch.record;
     record.started = task.started()?;
     record.pid = current_pid();
+    record.parent = task.parent()?.pid()?;
     record.uid = bpf_get_current_uid_gid() as u32;
     record.path_length = path_length as u32;
     record.arguments_length = length as u32;
@@ -91,7 +96,8 @@ fn open_channel(task: Task, record: &mut Launch) -> bool {
     if ends.is_none() {
         return false;
     }
-    if let Err(error) = CHANNELS.insert(record.stdin, Channel::default(), BPF_NOEXIST.into())
+    let channel = Channel { stdout: record.stdout, ..Channel::default() };
+    if let Err(error) = CHANNELS.insert(record.stdin, channel, BPF_NOEXIST.into())
         && error != -EEXIST
     {
         count_lapse(lapse::CHANNEL_TABLE_FULL);

@@ -5,18 +5,26 @@
 #![no_main]
 
 mod connect_gate;
+mod effects;
 mod hold;
+mod http_tap;
 mod kernel;
 mod launch_gate;
 mod maps;
 mod packet;
 mod send_gate;
 mod stdio_gate;
+mod tap;
+mod tls_tap;
+mod transfer;
 mod wait_gate;
 
 use aya_ebpf::{
-    macros::{btf_tracepoint, cgroup_skb, cgroup_sock_addr},
-    programs::{BtfTracePointContext, SkBuffContext, SockAddrContext},
+    macros::{btf_tracepoint, cgroup_skb, cgroup_sock, cgroup_sock_addr, uprobe, uretprobe},
+    programs::{
+        BtfTracePointContext, ProbeContext, RetProbeContext, SkBuffContext, SockAddrContext,
+        SockContext,
+    },
 };
 use mcpward_common::arch::{Registers, Watched};
 
@@ -45,7 +53,7 @@ fn syscall_exit(context: &BtfTracePointContext) -> Option<()> {
     let result: i64 = context.arg(1);
     match registers.watched()? {
         call @ (Watched::Wait4 | Watched::Waitid) => wait_gate::waited(registers, call, result),
-        call if result > 0 => stdio_gate::read(registers, call, result as u64),
+        call if result > 0 => transfer::finished(registers, call, result as u64),
         _ => None,
     }
 }
@@ -78,6 +86,28 @@ pub fn on_getpeername4(context: SockAddrContext) -> i32 {
 pub fn on_getpeername6(context: SockAddrContext) -> i32 {
     connect_gate::peer_name::<true>(context.sock_addr);
     1
+}
+
+#[cgroup_sock(sock_release)]
+pub fn on_socket_release(context: SockContext) -> i32 {
+    transfer::released(context.sock);
+    1
+}
+
+#[uprobe]
+pub fn on_tls_call(context: ProbeContext) -> u32 {
+    if maps::in_scope() {
+        tls_tap::entered(&context);
+    }
+    0
+}
+
+#[uretprobe]
+pub fn on_tls_return(context: RetProbeContext) -> u32 {
+    if maps::in_scope() {
+        tls_tap::returned(&context);
+    }
+    0
 }
 
 #[panic_handler]

@@ -12,6 +12,7 @@ use mcpward_common::{
     Channel, Inode, Settings,
     flow::{Arrival, Endpoint, Flow, Origin},
     lapse,
+    tap::Tap,
 };
 
 /// Non-zero when there is no cgroup to stay within. Zero unless the loader says otherwise.
@@ -66,6 +67,31 @@ pub static ARRIVALS: LruHashMap<Arrival, Origin> = LruHashMap::with_max_entries(
 #[map]
 pub static WITHHELD: RingBuf = RingBuf::with_byte_size(512 * 1024, 0);
 
+/// Keyed by a stdout, a TCP socket or a TLS connection.
+#[map]
+pub static TAPS: HashMap<Inode, Tap> = HashMap::with_max_entries(64 * 1024, BPF_F_NO_PREALLOC);
+
+/// The session of each process that reads MCP.
+#[map]
+pub static SERVERS: HashMap<u32, u64> = HashMap::with_max_entries(64 * 1024, BPF_F_NO_PREALLOC);
+
+/// Processes that have begun TLS, each with the time or `SETTLED`.
+#[map]
+pub static PROBED: LruHashMap<u32, u64> = LruHashMap::with_max_entries(16 * 1024, 0);
+
+/// Processes that have just spoken MCP over TLS that the relay does not have, each with the time
+/// until which their TLS waits for the worker's word.
+#[map]
+pub static PAUSED: LruHashMap<u32, u64> = LruHashMap::with_max_entries(4096, 0);
+
+/// What the taps copy, for the worker. The loader sets its size.
+#[map]
+pub static PIECES: RingBuf = RingBuf::with_byte_size(1024 * 1024, 0);
+
+/// What the taps have to tell the supervisor.
+#[map]
+pub static NOTICES: RingBuf = RingBuf::with_byte_size(512 * 1024, 0);
+
 /// A socket's own entry. aya offers this only to programs that have an address as their context.
 #[inline(always)]
 #[allow(clippy::mut_from_ref, reason = "the entry is the socket's, not the map's")]
@@ -99,8 +125,13 @@ pub fn settings() -> Settings {
 
 #[inline(always)]
 pub fn count_lapse(kind: u32) {
+    count_lapses(kind, 1);
+}
+
+#[inline(always)]
+pub fn count_lapses(kind: u32, more: u64) {
     if let Some(count) = LAPSES.get_ptr_mut(kind) {
         // SAFETY: the pointer is this CPU's own slot.
-        unsafe { *count += 1 };
+        unsafe { *count += more };
     }
 }

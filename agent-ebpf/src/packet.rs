@@ -13,7 +13,7 @@ use mcpward_common::{
 
 use crate::{
     connect_gate::field,
-    kernel::{self, offset, opaque, repeat},
+    kernel::{self, opaque, repeat},
     maps::{HOSTS, storage},
 };
 
@@ -27,8 +27,7 @@ const MAX_HOST_BYTES: u32 = 255;
 #[repr(C)]
 pub struct Scratch {
     pub request: RequestScan,
-    host: HostHash,
-    socket: u64,
+    pub host: HostHash,
     /// Where in the payload the request being scanned begins.
     pub start: u32,
     position: u32,
@@ -104,6 +103,21 @@ impl Packet {
         load(self.buffer, self.payload + offset)
     }
 
+    /// Returns whether the payload has that many bytes.
+    #[inline(always)]
+    pub fn read_into(&self, offset: u32, into: &mut [u8]) -> bool {
+        let (start, length) = (self.payload + offset, into.len() as u32);
+        // SAFETY: the helper checks the offset, and writes only within `into`.
+        unsafe {
+            generated::bpf_skb_load_bytes(
+                self.buffer.cast(),
+                start,
+                into.as_mut_ptr().cast(),
+                length,
+            ) == 0
+        }
+    }
+
     /// Its source for 0, and its destination for 1.
     #[inline(always)]
     pub fn address<const SIDE: u32>(&self) -> Option<Address> {
@@ -155,16 +169,8 @@ impl Scanner {
 
     /// The socket's inode, by which the supervisor finds it among a process's descriptors.
     #[inline(always)]
-    pub fn inode(&mut self) -> Option<u64> {
-        // SAFETY: a live integer. The verifier allows arithmetic on the pointer only after it has
-        // been through a map.
-        let socket = unsafe {
-            (&raw mut self.scratch.socket).write_volatile(self.packet.socket as u64);
-            field!(self.scratch.socket)
-        };
-        let file =
-            kernel::member(kernel::member(socket, offset!(sock_socket))?, offset!(socket_file))?;
-        kernel::member(kernel::member(file, offset!(file_inode))?, offset!(inode_ino))
+    pub fn inode(&self) -> Option<u64> {
+        Some(kernel::inode_of(kernel::address_of(self.packet.socket)?)?.number)
     }
 
     #[inline(always)]
@@ -174,16 +180,7 @@ impl Scanner {
         if position >= scratch.chunk_end {
             let after_first = packet.length.checked_sub(position + 1)? as usize;
             let size = (opaque(after_first.min(CHUNK - 1)) % CHUNK + 1) as u32;
-            // SAFETY: `size` is within `chunk`, and the helper checks the offset.
-            if unsafe {
-                generated::bpf_skb_load_bytes(
-                    packet.buffer.cast(),
-                    packet.payload + position,
-                    scratch.chunk.as_mut_ptr().cast(),
-                    size,
-                )
-            } != 0
-            {
+            if !packet.read_into(position, &mut scratch.chunk[..size as usize]) {
                 return None;
             }
             (scratch.chunk_start, scratch.chunk_end) = (position, position + size);

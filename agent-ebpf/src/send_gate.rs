@@ -17,14 +17,13 @@ use mcpward_common::{
 use crate::{
     connect_gate::{IPPROTO_TCP, field},
     hold::now,
-    maps::{ARRIVALS, FLOWS, HOSTS, WITHHELD, count_lapse, settings, storage},
+    maps::{ARRIVALS, FLOWS, HOSTS, PAUSED, WITHHELD, count_lapse, settings, storage},
     packet::{Packet, Scanner},
+    tls_tap,
 };
 
 /// How long a head waits for its body. TCP offers it again after 200 ms at the earliest.
 const BODY_WAIT_NS: u64 = 150_000_000;
-/// While nothing enforces, a payload that the supervisor has not dealt with goes after this long.
-const OBSERVER_PATIENCE_NS: u64 = 2_000_000_000;
 /// A larger HTTP/2 packet is bulk data.
 const MAX_FRAMES_PACKET: u32 = 32 * 1024;
 
@@ -45,8 +44,10 @@ pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
         (field!((*socket).protocol) == IPPROTO_TCP).then_some(socket)?
     };
     let known = storage(&FLOWS, socket, 0);
-    if known.as_ref().is_some_and(|flow| flow.stage >= stage::DONE) {
-        return None;
+    if let Some(flow) = known.as_ref().filter(|flow| flow.stage >= stage::DONE) {
+        let is_direct_tls = flow.stage == stage::DONE && flow.host != 0;
+        return (is_direct_tls && is_paused(flow) && Packet::parse(buffer, socket)?.length > 0)
+            .then_some(());
     }
     let packet = Packet::parse(buffer, socket)?;
     let flow = match known {
@@ -70,6 +71,12 @@ pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
     if start >= packet.length {
         return None;
     }
+    if settings().enforcing == 0 && flow.stage != stage::FRESH {
+        // The taps do the work. Should a rule come to enforce, the gate picks up from here.
+        flow.stage = if flow.stage == stage::HTTP2 { stage::HTTP2 } else { stage::ADRIFT };
+        flow.next = packet.sequence.wrapping_add(packet.length);
+        return None;
+    }
     let mut scanner = packet.scanner(start)?;
     let waited = if flow.since == 0 { 0 } else { now() - flow.since };
     match decide(&mut scanner, flow, waited) {
@@ -89,24 +96,46 @@ pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
 }
 
 #[inline(always)]
+fn is_paused(flow: &Flow) -> bool {
+    // SAFETY: the value is an integer that is copied at once.
+    settings().enforcing != 0
+        && unsafe { PAUSED.get(flow.origin.pid) }.is_some_and(|&until| now() < until)
+}
+
+#[inline(always)]
 fn decide(scanner: &mut Scanner, flow: &mut Flow, waited: u64) -> Action {
     let (length, start) = (scanner.packet.length, scanner.scratch.start);
     // A takeover starts the connection afresh, so nothing may be half sent.
     let is_whole = flow.tunnelled == 0 && start == 0;
     let verdict = match flow.stage {
-        stage::WITHHELD if settings().enforcing != 0 || waited < OBSERVER_PATIENCE_NS => {
-            return Action::Wait;
-        }
-        stage::WITHHELD | stage::RELEASED => return Action::Pass(stage::ADRIFT, length),
+        stage::WITHHELD => return Action::Wait,
+        stage::RELEASED => return Action::Pass(stage::ADRIFT, length),
         stage::HTTP2 if length > MAX_FRAMES_PACKET => return Action::Pass(stage::HTTP2, length),
         stage::PAUSED | stage::HTTP2 => Verdict::Http2,
-        stage::FRESH => opening_tls(scanner, flow).unwrap_or_else(|| scanner.requests()),
+        stage::FRESH if scanner.packet.read::<u8>(start) == Some(0x16) => {
+            return opening_tls(scanner, flow, is_whole);
+        }
         _ => scanner.requests(),
     };
     let at = scanner.scratch.start;
     let may_wait = is_whole && scanner.packet.is_pushed && waited < BODY_WAIT_NS;
+    let observes = settings().enforcing == 0;
     match verdict {
         Verdict::Foreign if flow.stage == stage::FRESH => Action::Pass(stage::DONE, length),
+        Verdict::Tunnel { host_end } => {
+            const HOST_START: u32 = "CONNECT ".len() as u32;
+            let next = at + scanner.scratch.request.head_length();
+            if !observes
+                && (settings().tls == tls::ALL
+                    || scanner.is_named(at + HOST_START, host_end.saturating_sub(HOST_START)))
+            {
+                return Action::Withhold(reason::CERTAIN);
+            }
+            flow.tunnelled = 1;
+            Action::Pass(stage::FRESH, next)
+        }
+        Verdict::Http2 if observes => Action::Pass(stage::HTTP2, length),
+        _ if observes => Action::Pass(stage::ADRIFT, length),
         Verdict::Bodiless { .. } | Verdict::Unfinished if may_wait => Action::Wait,
         Verdict::Pass { size: size @ 1.. } | Verdict::Bodiless { size: size @ 1.. } => {
             Action::Pass(stage::HTTP, at + size)
@@ -124,40 +153,44 @@ fn decide(scanner: &mut Scanner, flow: &mut Flow, waited: u64) -> Action {
             }
         }
         Verdict::Certain => Action::Withhold(if is_whole { reason::CERTAIN } else { reason::LATE }),
-        Verdict::Tunnel { host_end } => {
-            const HOST_START: u32 = "CONNECT ".len() as u32;
-            let next = at + scanner.scratch.request.head_length();
-            if settings().tls == tls::ALL
-                || scanner.is_named(at + HOST_START, host_end.saturating_sub(HOST_START))
-            {
-                return Action::Withhold(reason::CERTAIN);
-            }
-            flow.tunnelled = 1;
-            Action::Pass(stage::FRESH, next)
-        }
-
         Verdict::Unfinished | Verdict::Possible if is_whole => Action::Withhold(reason::POSSIBLE),
         _ => Action::Pass(stage::ADRIFT, length),
     }
 }
 
-/// `None` if the payload is no ClientHello.
+/// For a payload that begins as a ClientHello does.
 #[inline(always)]
-fn opening_tls(scanner: &mut Scanner, flow: &Flow) -> Option<Verdict> {
-    let (packet, start, wanted) = (scanner.packet, scanner.scratch.start, settings().tls);
-    if packet.read::<u8>(start) != Some(0x16) {
-        return None;
-    } else if wanted == tls::NONE {
-        return Some(Verdict::Foreign);
-    }
-    let is_named = match hello::look(|offset| packet.read(start + offset)) {
-        Hello::Other => false,
-        _ if wanted == tls::ALL => true,
-        Hello::Unclear => return Some(Verdict::Possible),
-        Hello::Nameless => HOSTS.get_ptr(flow.origin.destination.host_key()).is_some(),
-        Hello::Name { start: name, length } => scanner.is_named(start + name, length),
+fn opening_tls(scanner: &mut Scanner, flow: &mut Flow, is_whole: bool) -> Action {
+    let (packet, start, settings) = (scanner.packet, scanner.scratch.start, settings());
+    let pass = Action::Pass(stage::DONE, packet.length);
+    let mut name = [0, 0];
+    let is_listed = match hello::look(|offset| packet.read(start + offset)) {
+        Hello::Other => return pass,
+        Hello::Unclear if settings.tls == tls::NAMED && settings.enforcing != 0 && is_whole => {
+            return Action::Withhold(reason::POSSIBLE);
+        }
+        Hello::Unclear => false,
+        Hello::Nameless => {
+            flow.host = flow.origin.destination.host_key();
+            HOSTS.get_ptr(flow.host).is_some()
+        }
+        Hello::Name { start: at, length } => {
+            name = [start + at, length];
+            let is_listed = scanner.is_named(start + at, length);
+            flow.host = scanner.scratch.host.0;
+            is_listed
+        }
     };
-    Some(if is_named { Verdict::Certain } else { Verdict::Foreign })
+    let is_named = is_listed || settings.tls == tls::ALL;
+    if is_named && settings.enforcing != 0 {
+        Action::Withhold(if is_whole { reason::CERTAIN } else { reason::LATE })
+    } else if is_paused(flow) || (flow.since == 0 && tls_tap::greet(scanner, flow, name, is_named))
+    {
+        // It waits for the uprobes just once, whatever has become of the supervisor.
+        Action::Wait
+    } else {
+        pass
+    }
 }
 
 /// `None` lets the packet go.
@@ -172,14 +205,14 @@ fn report(scanner: &mut Scanner, flow: &mut Flow, reason: u32) -> Option<()> {
     if WITHHELD.output::<Withheld>(&record, 0).is_err() {
         // It is reported when TCP offers it again.
         count_lapse(lapse::SEND_LOST);
-        return (settings().enforcing != 0 && reason != reason::PAUSE).then_some(());
+        return (reason != reason::PAUSE).then_some(());
     }
     flow.stage = if reason == reason::PAUSE { stage::PAUSED } else { stage::WITHHELD };
     Some(())
 }
 
 #[inline(always)]
-fn origin(packet: &Packet, flow: &Flow) -> Origin {
+pub fn origin(packet: &Packet, flow: &Flow) -> Origin {
     // SAFETY: the kernel passes a valid context, and the socket was tested.
     unsafe {
         Origin {

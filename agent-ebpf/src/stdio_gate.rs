@@ -1,15 +1,19 @@
-//! Stops a channel's reader before it sees bytes that could be MCP.
+//! Stops a channel's reader before it sees bytes that could be MCP, or while nothing enforces,
+//! starts a tap on the channel.
 
 use aya_ebpf::{macros::map, maps::PerCpuArray};
 use mcpward_common::{
+    Channel, Inode,
     arch::{Registers, Watched},
     scan::{Scan, WINDOW},
+    tap::carrier,
 };
 
 use crate::{
-    hold::{SIGKILL, signal, stop_and_report},
-    kernel::{Task, opaque, repeat, user, user_bytes},
-    maps::{CHANNELS, settings},
+    hold::{SIGKILL, current_pid, signal, stop_and_report},
+    kernel::{opaque, repeat, user, user_bytes},
+    maps::{CHANNELS, SERVERS, settings},
+    tap::{self, CLIENT, Source},
 };
 
 /// Parts of a vectored read that are looked at. C libraries use two.
@@ -27,15 +31,42 @@ struct Scratch {
 static READ_SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(always)]
-pub fn read(registers: &Registers, call: Watched, length: u64) -> Option<()> {
-    let [fd, target, count, _] = registers.arguments();
-    let inode = Task::current().stream(fd as u32)?;
+pub fn read(registers: &Registers, call: Watched, inode: &Inode, length: u64) -> Option<()> {
     // SAFETY: the entry holds only integers. Two readers of one channel can race on them, which
     // at worst miscounts holds.
     let channel = unsafe { &mut *CHANNELS.get_ptr_mut(inode)? };
     if channel.spliced != 0 {
         return None;
     }
+    let (enforcing, is_tapped) = (settings().enforcing != 0, channel.tap.id != 0);
+    if enforcing || !is_tapped {
+        let (is_due, sample) = look(registers, call, channel, length)?;
+        if enforcing && (is_due || is_tapped) {
+            if !stop_and_report(registers, *inode, 0, sample) {
+                // What cannot be judged is refused.
+                signal(SIGKILL);
+            }
+            return Some(());
+        } else if !is_due {
+            return None;
+        }
+        channel.tap = *tap::open(carrier::STDIO, &channel.stdout, |opened| opened.stream = *inode)?;
+        // The first message can be a call, which is over before the supervisor could do this.
+        let _ = SERVERS.insert(current_pid(), channel.tap.id, 0);
+    }
+    tap::copy(&mut channel.tap, CLIENT, Source::of(registers, call, length)?);
+    Some(())
+}
+
+/// Whether the read could be MCP, and its first bytes.
+#[inline(always)]
+fn look(
+    registers: &Registers,
+    call: Watched,
+    channel: &mut Channel,
+    length: u64,
+) -> Option<(bool, &'static [u8])> {
+    let [_, target, count, _] = registers.arguments();
     // SAFETY: the slot is this CPU's, and the kernel never nests a program within itself.
     let scratch = unsafe { &mut *READ_SCRATCH.get_ptr_mut(0)? };
     scratch.scan = Scan::default();
@@ -62,14 +93,7 @@ pub fn read(registers: &Registers, call: Watched, length: u64) -> Option<()> {
     let scanned = scratch.filled.min(channel.window(scratch.bytes[0]));
     repeat(scanned, scratch, scan_byte);
 
-    if channel.after_read(&scratch.scan, length) {
-        let sample = scratch.bytes.get(..opaque(scratch.filled))?;
-        if !stop_and_report(registers, inode, 0, sample) && settings().enforcing != 0 {
-            // What cannot be judged is refused.
-            signal(SIGKILL);
-        }
-    }
-    Some(())
+    Some((channel.after_read(&scratch.scan, length), scratch.bytes.get(..opaque(scratch.filled))?))
 }
 
 #[inline(always)]

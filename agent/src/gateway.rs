@@ -17,7 +17,6 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::{
     cli::{GatewayFlags, say},
-    events::Trail,
     policy_files::{self, Invalid, Watcher},
     process::{child::Signals, raise_open_files},
     state::State,
@@ -45,7 +44,7 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
         return Err(Invalid("--upstream takes no query and no credentials; those that the client sends are passed on".into()).into());
     }
     let (watcher, sources) = Watcher::open(policy)?;
-    let policy = policy_files::compile(&sources, observe)?;
+    let policy = Arc::new(policy_files::compile(&sources, observe)?);
     let tls = options
         .tls_cert
         .as_deref()
@@ -60,10 +59,12 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
             stopping.notify_one();
         }
     })?;
-    let trail = Trail::start(state.open_events(None)?)?;
+    let trail = state.start_trail(policy.clone())?;
     let hub = Hub::new(policy, observe, trail.events.clone());
     let reloading = hub.clone();
-    watcher.spawn(move |sources| reloading.reload(sources.map_err(|error| error.0)))?;
+    watcher.spawn(move |sources| {
+        reloading.reload(sources.map_err(|error| error.0), || ());
+    })?;
     let door = Arc::new(Door {
         web: Web::new(hub.clone(), Trust::load()?),
         tls,

@@ -2,6 +2,7 @@
 
 mod ca;
 mod cli;
+mod control;
 mod events;
 mod gateway;
 mod policy_files;
@@ -9,6 +10,7 @@ mod process;
 mod protocol;
 mod proxy;
 mod state;
+mod store;
 mod supervisor;
 mod sys;
 mod worker;

@@ -14,7 +14,8 @@ use std::{
     sync::Mutex,
 };
 
-use mcpward_engine::{identity::Identity, mcp::Sniff, policy::Source};
+use mcpward_common::flow::{Address, HostHash};
+use mcpward_engine::{identity::Identity, mcp::Sniff, policy::Source, web::Location};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -32,12 +33,33 @@ pub type SessionId = u64;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
-    /// With the event file and the file of known servers.
+    /// With the event file, the file of known servers, and the control socket if there is one.
     Start {
         version: u32,
         observe: bool,
+        records_content: bool,
         policy: Vec<Source>,
+        /// In words.
+        scope: String,
+        /// It is `run`, whose policy holds for all that is in the inventory.
+        is_daemon: bool,
     },
+    /// With the ring that the taps copy into.
+    Ring,
+    /// Whose bytes a tap carries. `None` if they are of no interest.
+    Tapped {
+        id: SessionId,
+        tapped: Option<Tapped>,
+    },
+    /// A ClientHello went by while nothing enforced.
+    Greeting {
+        caller: Identity,
+        network: u64,
+        host: Location,
+        is_tapped: bool,
+    },
+    /// A line for the attached stderr.
+    Say(String),
     /// The policy's files changed, or can no longer be read.
     Policy(Result<Vec<Source>, String>),
     Ask {
@@ -50,6 +72,8 @@ pub enum ToWorker {
         id: SessionId,
         identity: Identity,
         kin: Kin,
+        /// The tap that watched the channel until now.
+        tap: Option<SessionId>,
     },
     /// With the relay's end of a TCP connection, then the caller's own connection to the server if
     /// `has_server`, then its stderr if it has one. The bytes are those that the first-send gate withheld.
@@ -89,6 +113,8 @@ pub enum Question {
     Sniff,
     /// May this launch run? With its stderr.
     Launch { identity: Identity, has_channel: bool },
+    /// May this program, which is older than the agent, go on? With its stderr.
+    Running { identity: Identity },
     /// May this reader of MCP, or this connection to `address`, go on unjudged? With its stderr.
     Unreachable { identity: Identity, address: Option<SocketAddr>, why: String },
 }
@@ -106,6 +132,48 @@ pub struct Kin {
     /// The process that the client started.
     pub head: u32,
     pub ancestors: Vec<u32>,
+    pub stdout: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Tapped {
+    Stdio {
+        identity: Identity,
+        kin: Kin,
+    },
+    Tcp {
+        caller: Identity,
+        destination: SocketAddr,
+    },
+    /// `direct` is given only if the relay has some of the caller's connections.
+    Tls {
+        caller: Identity,
+        network: u64,
+        direct: Vec<Way>,
+    },
+}
+
+/// What the kernel knows of where a TLS connection leads.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Way {
+    /// One of [`host_keys`], unless the connection is older than the agent.
+    pub host: Option<u64>,
+    /// Unless it goes through a proxy.
+    pub port: Option<u16>,
+}
+
+impl Way {
+    pub fn leads_to(&self, url: &Location) -> bool {
+        self.host.is_none_or(|key| host_keys(&url.host).any(|known| known == key))
+            && self.port.is_none_or(|port| port == url.port)
+    }
+}
+
+/// What the kernel knows a name, a `*.` domain or an address by.
+pub fn host_keys(host: &str) -> impl Iterator<Item = u64> + use<> {
+    let name = if host.contains(':') { format!("[{host}]") } else { host.replace('*', "") };
+    let address = host.parse().ok().map(|ip| Address::from(SocketAddr::new(ip, 0)).host_key());
+    [HostHash::of(&name)].into_iter().chain(address)
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -118,6 +186,8 @@ pub enum GapCause {
 pub enum ToSupervisor {
     /// Sent once the first policy is in force, and whenever these change.
     Gates(Gates),
+    /// The state folder cannot be used.
+    Failed(String),
     /// The first policy does not compile.
     InvalidPolicy(String),
     Answer {
@@ -137,6 +207,17 @@ pub enum ToSupervisor {
         server: bool,
         client: bool,
     },
+    /// Ends a tapped server, or a tapped caller's TLS to `host`.
+    Cut {
+        tap: SessionId,
+        host: Option<Location>,
+        reason: String,
+    },
+    /// A tapped caller's TLS may flow again.
+    Resume {
+        tap: SessionId,
+    },
+    /// Of a session, a connection or a tap.
     Closed {
         session: SessionId,
     },

@@ -9,25 +9,35 @@ use std::{
         unix::fs::{DirBuilderExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result};
+use mcpward_engine::policy::Policy;
 
-use crate::ca::AuthorityFile;
+use crate::{
+    ca::AuthorityFile,
+    events::{Keeping, Trail},
+    store,
+};
+
+pub const SYSTEM_FOLDER: &str = "/var/lib/mcpward";
 
 pub struct State {
     folder: Option<PathBuf>,
     events: Option<PathBuf>,
+    /// Calls' content is kept for `policy replay`.
+    pub records_content: bool,
 }
 
 impl State {
     pub fn new(folder: Option<PathBuf>, events: Option<PathBuf>) -> Self {
-        Self { folder: folder.or_else(default_folder), events }
+        Self { folder: folder.or_else(default_folder), events, records_content: false }
     }
 
     /// Where events go, for people to read.
     pub fn events_place(&self) -> String {
-        match self.events.clone().or_else(|| self.path("events.jsonl").ok()) {
+        match self.events.clone().or_else(|| Some(self.place().ok()?.join("events.jsonl"))) {
             Some(path) if path != Path::new("-") => path.display().to_string(),
             _ => "stdout".into(),
         }
@@ -57,33 +67,47 @@ impl State {
     }
 
     pub fn authority(&self) -> Result<AuthorityFile> {
-        let path = self.path("ca-key.pem")?;
-        make_folder(&path)
-            .with_context(|| format!("cannot make the folder of {}", path.display()))?;
-        Ok(AuthorityFile(path))
+        Ok(AuthorityFile(self.folder()?.join("ca-key.pem")))
     }
 
-    fn path(&self, name: &str) -> Result<PathBuf> {
-        Ok(self
-            .folder
-            .as_ref()
-            .context("there is no home folder to keep state in; give --state-dir")?
-            .join(name))
+    /// Where the folder is, whether or not it exists.
+    pub fn place(&self) -> Result<PathBuf> {
+        self.folder.clone().context("there is no home folder to keep state in; give --state-dir")
+    }
+
+    /// Makes the folder if it is missing. Others may pass through root's, to reach the control
+    /// socket. Each file in it is private.
+    pub fn folder(&self) -> Result<PathBuf> {
+        let folder = self.place()?;
+        let mode = if rustix::process::geteuid().is_root() { 0o711 } else { 0o700 };
+        let made = DirBuilder::new().recursive(true).mode(mode).create(&folder);
+        made.with_context(|| {
+            format!("cannot make {}; choose another folder with --state-dir", folder.display())
+        })?;
+        Ok(folder)
     }
 
     fn open(&self, name: &str) -> Result<File> {
-        let path = self.path(name)?;
-        let opened = make_folder(&path).and_then(|()| {
-            appending().read(true).create(true).custom_flags(libc::O_NOFOLLOW).open(&path)
-        });
+        let path = self.folder()?.join(name);
+        let opened = appending().read(true).create(true).custom_flags(libc::O_NOFOLLOW).open(&path);
         opened.with_context(|| {
             format!("cannot open {}; choose another folder with --state-dir", path.display())
         })
     }
-}
 
-fn make_folder(file: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(file))
+    /// The audit trail of `proxy` and `gateway`, which can do without a state folder.
+    pub fn start_trail(&self, policy: Arc<Policy>) -> Result<Trail> {
+        let file = self.open_events(None)?;
+        let database = self.folder().and_then(|folder| store::open(&folder));
+        let database = database.inspect_err(|error| {
+            tracing::warn!("{error:#}; the inventory and the pins will not be kept")
+        });
+        Trail::start(
+            file,
+            database.ok(),
+            Keeping { policy, records_content: self.records_content, is_daemon: false },
+        )
+    }
 }
 
 fn appending() -> OpenOptions {
@@ -94,7 +118,7 @@ fn appending() -> OpenOptions {
 
 fn default_folder() -> Option<PathBuf> {
     if rustix::process::geteuid().is_root() {
-        return Some("/var/lib/mcpward".into());
+        return Some(SYSTEM_FOLDER.into());
     }
     let configured =
         env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());

@@ -11,17 +11,38 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{checks::Violation, detect::mask, identity::Server, mcp::Kind, web::Transport};
+use crate::{
+    checks::Violation,
+    detect::mask,
+    identity::{Server, base_name},
+    mcp::{Activity, Kind, Peer},
+    pins::Pins,
+    web::Transport,
+};
 
-/// Hands out ids that rise, follow the clock in microseconds, and so differ between runs.
+/// What all sessions have in common.
 #[derive(Debug, Default)]
-pub struct EventIds(AtomicU64);
+pub struct Shared {
+    next_id: AtomicU64,
+    pub pins: Pins,
+    records_content: bool,
+}
 
-impl EventIds {
-    pub fn next(&self, now: SystemTime) -> u64 {
+impl Shared {
+    /// With `records_content`, each call's request and answer become an [`Event::content`].
+    pub fn new(records_content: bool) -> Self {
+        Self { records_content, ..Self::default() }
+    }
+
+    pub(crate) fn records_content(&self) -> bool {
+        self.records_content
+    }
+
+    /// Ids rise, follow the clock in microseconds, and so differ between runs.
+    pub(crate) fn next_id(&self, now: SystemTime) -> u64 {
         let micros = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-        self.0.fetch_max(micros, Ordering::Relaxed);
-        self.0.fetch_add(1, Ordering::Relaxed)
+        self.next_id.fetch_max(micros, Ordering::Relaxed);
+        self.next_id.fetch_add(1, Ordering::Relaxed)
     }
 }
 
@@ -36,6 +57,18 @@ pub struct Event {
 #[derive(Clone, Debug)]
 pub(crate) enum Detail {
     Connect,
+    /// It is a server, or more is known of it. For the inventory alone.
+    Seen,
+    /// For replay alone. The event's id is that of the call.
+    Content {
+        from: Peer,
+        message: String,
+    },
+    /// With the event and the tool of each call in flight, the likeliest first.
+    Effect {
+        activity: Activity,
+        calls: Vec<(u64, String)>,
+    },
     Request {
         method: &'static str,
         kind: Kind,
@@ -47,6 +80,8 @@ pub(crate) enum Detail {
     Violation {
         violation: Box<Violation>,
         source: u64,
+        /// What the message was about.
+        target: Option<(Kind, String)>,
     },
     Gap {
         cause: &'static str,
@@ -74,6 +109,13 @@ pub enum Severity {
 }
 
 impl Severity {
+    pub fn of(number: u8) -> Self {
+        [Self::Error, Self::Warn]
+            .into_iter()
+            .find(|severity| number >= *severity as u8)
+            .unwrap_or(Self::Info)
+    }
+
     pub fn text(self) -> &'static str {
         match self {
             Self::Info => "INFO",
@@ -91,19 +133,29 @@ pub struct Record {
     pub severity: Severity,
     pub body: Value,
     pub attributes: Vec<(&'static str, Value)>,
+    /// How many of the attributes are the event's own. The rest describe its server.
+    pub own: usize,
+}
+
+/// A call's request or answer, masked.
+pub struct Content {
+    pub call: u64,
+    pub from: Peer,
+    pub message: String,
+    pub was_masked: bool,
 }
 
 impl Event {
     /// Says that `count` things went unrecorded or unjudged.
     pub fn gap(
-        ids: &EventIds,
+        shared: &Shared,
         now: SystemTime,
         cause: &'static str,
         description: String,
         count: u64,
     ) -> Self {
         Self {
-            id: ids.next(now),
+            id: shared.next_id(now),
             time: now,
             server: None,
             detail: Detail::Gap { cause, description, count },
@@ -115,12 +167,48 @@ impl Event {
         match &self.detail {
             Detail::Violation { violation, .. } => violation.enforced,
             Detail::Request { outcome, .. } => *outcome == Outcome::Blocked,
-            Detail::Connect | Detail::Gap { .. } => false,
+            _ => false,
         }
     }
 
-    pub fn record(&self) -> Record {
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn time(&self) -> SystemTime {
+        self.time
+    }
+
+    pub fn server(&self) -> Option<&Arc<Server>> {
+        self.server.as_ref()
+    }
+
+    /// Whether it only puts its server in the inventory.
+    pub fn is_sighting(&self) -> bool {
+        matches!(self.detail, Detail::Seen)
+    }
+
+    /// The bytes of traffic that it holds.
+    pub fn weight(&self) -> usize {
+        if let Detail::Content { message, .. } = &self.detail { message.len() } else { 0 }
+    }
+
+    pub fn content(&self) -> Option<Content> {
+        let Detail::Content { from, message } = &self.detail else {
+            return None;
+        };
+        let mut message: Value = serde_json::from_str(message).ok()?;
+        let id = message.get_mut("id").map(Value::take);
+        let was_masked = mask::json(&mut message, false);
+        message.as_object_mut()?.extend(id.map(|_| ("id".into(), 1.into())));
+        Some(Content { call: self.id, from: *from, message: message.to_string(), was_masked })
+    }
+
+    /// `None` for what is no part of the audit trail.
+    pub fn record(&self) -> Option<Record> {
         let (name, severity, kind) = match &self.detail {
+            Detail::Seen | Detail::Content { .. } => return None,
+            Detail::Effect { .. } => ("mcp_tool_effect", Severity::Info, "event"),
             Detail::Connect => ("mcp_client_connect", Severity::Info, "event"),
             Detail::Request { .. } => ("mcp_request", Severity::Info, "event"),
             Detail::Gap { .. } => ("mcp_audit_gap", Severity::Warn, "event"),
@@ -129,8 +217,9 @@ impl Event {
             }
             Detail::Violation { .. } => ("mcp_policy_violation", Severity::Warn, "log"),
         };
-        let source = match self.detail {
-            Detail::Violation { source, .. } => source,
+        let source = match &self.detail {
+            Detail::Violation { source, .. } => *source,
+            Detail::Effect { calls, .. } => calls.first()?.0,
             _ => self.id,
         };
         let mut record = Record {
@@ -139,23 +228,29 @@ impl Event {
             severity,
             body: name.into(),
             attributes: Vec::with_capacity(24),
+            own: 0,
         };
         record.set("event_name", name);
         record.set("type", kind);
         record.set("event_id", self.id);
         record.set("source_event_id", source);
         record.add_detail(&self.detail);
-        if let Some(server) = &self.server {
-            record.add_server(server);
-            if matches!(self.detail, Detail::Connect) {
-                record.add_connection(server);
-            }
+        if let Some(server) =
+            self.server.as_ref().filter(|_| matches!(self.detail, Detail::Connect))
+        {
+            record.add_connection(server);
         }
-        record
+        record.own = record.attributes.len();
+        self.server.iter().for_each(|server| record.add_server(server));
+        Some(record)
     }
 }
 
 impl Record {
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.attributes.iter().find(|(name, _)| *name == key)?.1.as_str()
+    }
+
     /// Adds an attribute, unless it has no value.
     pub fn set(&mut self, key: &'static str, value: impl Into<Value>) {
         let value = value.into();
@@ -166,20 +261,19 @@ impl Record {
 
     fn add_detail(&mut self, detail: &Detail) {
         match detail {
-            Detail::Connect => {}
+            Detail::Connect | Detail::Seen | Detail::Content { .. } => {}
+            Detail::Effect { activity, calls } => self.add_effect(activity, calls),
             Detail::Request { method, kind, name, request_id, outcome, duration } => {
-                let key = match kind {
-                    Kind::Tool => "gen_ai.tool.name",
-                    Kind::Prompt => "gen_ai.prompt.name",
-                    Kind::Resource => "mcp.resource.uri",
-                };
                 self.set("mcp.method.name", *method);
-                self.set(key, mask::text(name));
+                self.set(kind.attribute(), mask::text(name));
                 self.set("jsonrpc.request.id", request_id.as_deref().map(mask::text));
                 self.set("outcome", json!(outcome));
                 self.set("duration_ms", duration.as_micros() as f64 / 1000.0);
             }
-            Detail::Violation { violation, .. } => {
+            Detail::Violation { violation, target, .. } => {
+                if let Some((kind, name)) = target {
+                    self.set(kind.attribute(), mask::text(name));
+                }
                 let finding = &violation.finding;
                 let description = format!(
                     "Policy: {} | Type: {} | Description: {} | Location: {} | Detected Content: {}",
@@ -193,6 +287,10 @@ impl Record {
                 self.set("remediation_kind", violation.enforced.then_some("block"));
                 self.set("policy.check", finding.check);
                 self.set("policy.file", violation.file.as_deref());
+                self.set(
+                    "violation.reason",
+                    Some(&*finding.reason).filter(|reason| !reason.is_empty()),
+                );
                 self.set("violation.type", &*finding.title);
                 self.set("violation.location", &*finding.location);
                 self.set("violation.content", &*finding.content);
@@ -205,11 +303,50 @@ impl Record {
         }
     }
 
+    fn add_effect(&mut self, activity: &Activity, calls: &[(u64, String)]) {
+        let tools: Vec<_> = calls.iter().map(|(_, tool)| mask::text(tool)).collect();
+        let did = match activity {
+            Activity::Ran { pid, command, args } => {
+                let (command, args) = (mask::text(command), mask::arguments(args));
+                let line = [base_name(&command)]
+                    .into_iter()
+                    .chain(args.iter().map(String::as_str))
+                    .collect::<Vec<_>>()
+                    .join(" ");
+                self.set("effect", "process");
+                self.set("effect.pid", *pid);
+                self.set("effect.command", command);
+                self.set("effect.args", args);
+                format!("ran `{line}`")
+            }
+            Activity::Connected { address, child } => {
+                let child = child.as_ref().map(|(pid, name)| (*pid, mask::text(name)));
+                self.set("effect", "connection");
+                self.set("effect.pid", child.as_ref().map(|(pid, _)| *pid));
+                self.set("network.peer.address", address.ip().to_string());
+                self.set("network.peer.port", address.port());
+                let through =
+                    child.map(|(_, name)| format!("ran `{name}`, which ")).unwrap_or_default();
+                format!("{through}connected to {address}")
+            }
+        };
+        let is_certain = calls.len() == 1;
+        let doubt = if is_certain { "" } else { " (uncertain: these calls overlapped)" };
+        self.set("description", format!("tool `{}` {did}{doubt}", tools.join("` or `")));
+        self.set(Kind::Tool.attribute(), tools.first().cloned());
+        self.set("link", if is_certain { "certain" } else { "uncertain" });
+        self.set(
+            "link.event_ids",
+            (!is_certain).then(|| calls.iter().map(|(id, _)| *id).collect::<Vec<_>>()),
+        );
+    }
+
     fn add_server(&mut self, server: &Server) {
         let (identity, masked) = (&server.identity, server.masked());
-        let reader = identity.chain.last().or(identity.caller.as_ref());
+        let reader = identity.actor();
         let package = server.packages.first();
         self.set("entity_id", &*server.entity);
+        self.set("server_id", server.id());
         self.set("mcp.server.name", masked.name.as_deref());
         self.set("network.transport", if server.remote().is_some() { "tcp" } else { "pipe" });
         self.set("url.full", masked.url.as_deref());
@@ -218,6 +355,7 @@ impl Record {
         self.set("user.id", reader.map(|launch| launch.uid.to_string()));
         self.set("user.name", reader.and_then(|launch| launch.user.as_deref()));
         self.set("container.id", identity.container.as_deref());
+        self.set("k8s.pod.uid", identity.pod.as_deref());
         self.set("package.name", package.map(|package| &*package.name));
         self.set("package.version", package.and_then(|package| package.version.as_deref()));
         for (key, value) in &server.labels {

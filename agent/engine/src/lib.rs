@@ -7,8 +7,10 @@ mod checks;
 mod detect;
 pub mod event;
 pub mod identity;
+pub mod inventory;
 mod json;
 pub mod mcp;
+pub mod pins;
 pub mod policy;
 pub mod web;
 

@@ -2,8 +2,9 @@
 
 use std::{ffi::OsString, path::PathBuf};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::table::moment;
 use crate::state::State;
 
 /// Finds the MCP servers on this host, blocks the unsanctioned ones, and applies policy to every
@@ -12,6 +13,8 @@ use crate::state::State;
 #[command(version, arg_required_else_help = true, max_term_width = 100)]
 #[command(after_help = "\
 Start with:
+  sudo mcpward run        # watches, and touches nothing
+  sudo mcpward servers
   mcpward policy validate policy.yaml
   sudo mcpward exec --policy policy.yaml -- python client.py
 
@@ -116,11 +119,56 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
     },
+    /// List the MCP servers that have been seen
+    #[command(
+        after_help = "Examples:\n  mcpward servers --configured\n  mcpward servers show FileServer"
+    )]
+    Servers {
+        #[command(subcommand)]
+        command: Option<ServersCommand>,
+        /// Add those that clients' configuration files name, without running any [default: the files
+        /// in the usual places]
+        #[arg(long, value_name = "PATH", num_args = 0..)]
+        configured: Option<Vec<PathBuf>>,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// List recorded events, oldest first
+    #[command(after_help = "Example:\n  mcpward events --since 2h --severity warn --follow")]
+    Events {
+        #[command(flatten)]
+        flags: EventFlags,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Say whether the agent runs and what it covers. Exits 1 if it does not run
+    Status(Report),
+    /// Try each kernel feature that the agent needs, and say how to mend what is missing
+    Doctor(Report),
+    /// Say why your server or call was blocked, and what would admit it (needs no privilege)
+    Why {
+        /// The event that the refusal named [default: the latest that differ]
+        event: Option<u64>,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// List the tool definitions that are pinned, and show how any have changed
+    Pins {
+        #[command(subcommand)]
+        command: Option<PinsCommand>,
+        /// Only this server's: its id, name, package or URL
+        #[arg(long)]
+        server: Option<String>,
+        #[command(flatten)]
+        report: Report,
+    },
     /// Help with writing a policy
     #[command(subcommand)]
     Policy(PolicyCommand),
     #[command(hide = true)]
-    Worker,
+    Worker { state: PathBuf },
+    #[command(hide = true)]
+    Canary,
     #[command(hide = true)]
     Watchdog { held: u32, settings: u32, cgroup: Option<PathBuf> },
 }
@@ -137,6 +185,103 @@ pub enum PolicyCommand {
     },
     /// Print the JSON Schema of a policy file, for editors
     Schema,
+    /// Print a policy that denies every server but those that were seen
+    Suggest {
+        #[command(flatten)]
+        history: History,
+    },
+    /// Show what a policy would have blocked of the recorded history, by server and user
+    Replay {
+        /// A policy file (JSON or YAML), or a folder of them
+        policy: PathBuf,
+        #[command(flatten)]
+        history: History,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ServersCommand {
+    /// Show all that is known of one server
+    Show {
+        /// Its id or the start of that, its name, its package or its URL
+        id: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum PinsCommand {
+    /// Pin changed definitions in place of the old ones. A running agent follows within a second
+    Accept {
+        /// Its id, name, package or URL [default: every server]
+        server: Option<String>,
+        /// [default: all of its changed tools]
+        tools: Vec<String>,
+    },
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// Print JSON, for scripts
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// The agent's state folder [default: /var/lib/mcpward, or for a user on a host where no agent
+    /// runs, ~/.local/state/mcpward]
+    #[arg(long, value_name = "DIR", global = true)]
+    pub state_dir: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct History {
+    /// Leave out what has not been seen since: an age such as 7d, a date, or a time in UTC
+    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    pub since: Option<i64>,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct EventFlags {
+    /// Keep printing events as they come
+    #[arg(long, short)]
+    pub follow: bool,
+    /// An age such as 90m, a date, or a time in UTC
+    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    pub since: Option<i64>,
+    /// The same, for the end
+    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    pub until: Option<i64>,
+    /// Its id, name, package or URL
+    #[arg(long)]
+    pub server: Option<String>,
+    /// A name or a number
+    #[arg(long)]
+    pub user: Option<String>,
+    /// The tool that was called
+    #[arg(long)]
+    pub tool: Option<String>,
+    /// With or without a version
+    #[arg(long)]
+    pub package: Option<String>,
+    /// This severity or a higher one
+    #[arg(long, value_enum, ignore_case = true)]
+    pub severity: Option<Severity>,
+    /// The event's name, such as mcp_request
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Show only the newest so many
+    #[arg(long, short = 'n', value_name = "N", default_value_t = 1000)]
+    pub limit: u32,
+    /// Show all that match
+    #[arg(long, conflicts_with = "limit")]
+    pub all: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Severity {
+    Info = 9,
+    #[value(alias = "warning")]
+    Warn = 13,
+    Error = 17,
 }
 
 #[derive(Subcommand)]
@@ -180,6 +325,9 @@ pub struct Agent {
     /// one, the agent only observes
     #[arg(long)]
     pub policy: Option<PathBuf>,
+    /// Kernel memory for copies of traffic, in MiB, rounded up to a power of two
+    #[arg(long, value_name = "MIB", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=1024))]
+    pub tap_buffer: u32,
     #[command(flatten)]
     pub common: Common,
 }
@@ -193,6 +341,9 @@ pub struct Common {
     /// folder]
     #[arg(long, value_name = "FILE")]
     pub events: Option<PathBuf>,
+    /// Keep calls' arguments and results, masked, so that `policy replay` can try rules on content
+    #[arg(long)]
+    record_content: bool,
     /// The folder for all that the agent stores [default: /var/lib/mcpward for root, otherwise
     /// ~/.local/state/mcpward]
     #[arg(long, value_name = "DIR")]
@@ -201,7 +352,9 @@ pub struct Common {
 
 impl Common {
     pub fn state(&self) -> State {
-        State::new(self.state_dir.clone(), self.events.clone())
+        let mut state = State::new(self.state_dir.clone(), self.events.clone());
+        state.records_content = self.record_content;
+        state
     }
 }
 

@@ -17,7 +17,7 @@ use mcpward_engine::{
 
 use super::{args::Common, print, say};
 use crate::{
-    events::Trail,
+    events::{Keeping, Trail},
     policy_files::{self, Invalid},
 };
 
@@ -31,12 +31,13 @@ pub fn check(
     labels: Vec<(&'static str, String)>,
     common: &Common,
 ) -> Result<u8> {
-    let policy = policy_files::compile(&policy_files::read(policy)?, common.observe)?;
+    let policy = Arc::new(policy_files::compile(&policy_files::read(policy)?, common.observe)?);
+    let keeping = Keeping { policy: policy.clone(), records_content: false, is_daemon: false };
     let line = read(request).map_err(|error| Invalid(format!("{}: {error}", request.display())))?;
     let trail = common
         .events
         .as_ref()
-        .map(|_| anyhow::Ok(Trail::start(common.state().open_events(None)?)?))
+        .map(|_| Trail::start(common.state().open_events(None)?, None, keeping))
         .transpose()?;
 
     let mut server = Server::new(uuid::Uuid::new_v4().to_string(), Identity::default());
@@ -63,15 +64,10 @@ pub fn check(
     let refused = !errors.is_empty() || forwarded.is_empty();
     // What stdout does not show: a rule that only warns, or the refusal of a notification.
     for event in events.iter().filter(|event| !event.is_enforcement() || errors.is_empty()) {
-        let record = event.record();
-        if let Some((_, description)) =
-            record.attributes.iter().find(|(key, _)| *key == "description")
+        if let Some(record) = event.record()
+            && let Some(description) = record.text("description")
         {
-            say(format_args!(
-                "{}: {}",
-                record.severity.text(),
-                description.as_str().unwrap_or_default()
-            ));
+            say(format_args!("{}: {description}", record.severity.text()));
         }
     }
     print(if refused { &errors } else { &forwarded })?;

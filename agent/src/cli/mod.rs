@@ -4,6 +4,8 @@ mod args;
 mod ca;
 mod check;
 mod log;
+mod report;
+mod table;
 
 use std::{
     ffi::OsString,
@@ -16,8 +18,11 @@ use anyhow::Result;
 use clap::Parser;
 use mcpward_engine::policy::Policy;
 
-use self::args::{Agent, Cli, Command, PolicyCommand};
 pub use self::{args::GatewayFlags, log::say};
+use self::{
+    args::{Agent, Cli, Command, History, PinsCommand, PolicyCommand, ServersCommand},
+    report::Source,
+};
 use crate::{
     policy_files::{self, Invalid},
     process::child::{NotStarted, pass_on},
@@ -88,7 +93,54 @@ fn run(command: Command) -> Result<u8> {
         Command::Policy(PolicyCommand::Schema) => {
             print(format!("{:#}\n", Policy::schema()).as_bytes())?
         }
-        Command::Worker => worker::main()?,
+        Command::Policy(PolicyCommand::Suggest { history: History { since, report } }) => {
+            report::suggest::suggest(
+                &Source::open(report.state_dir)?,
+                since.unwrap_or(0),
+                report.json,
+            )?
+        }
+        Command::Policy(PolicyCommand::Replay { policy, history: History { since, report } }) => {
+            let policy = policy_files::compile(&policy_files::read(&policy)?, false)?;
+            report::replay::replay(
+                &Source::open(report.state_dir)?,
+                &policy,
+                since.unwrap_or(0),
+                report.json,
+            )?
+        }
+        Command::Servers { command, configured, report } => {
+            let source = Source::open(report.state_dir)?;
+            match command {
+                Some(ServersCommand::Show { id }) => {
+                    report::servers::detail(&source, &id, report.json)?
+                }
+                None => report::servers::list(&source, configured.as_deref(), report.json)?,
+            }
+        }
+        Command::Events { flags, report } => {
+            report::events::list(&Source::open(report.state_dir)?, flags, report.json)?
+        }
+        Command::Status(report) => {
+            return Ok((!report::status::status(report.state_dir, report.json)?).into());
+        }
+        Command::Doctor(report) => {
+            return Ok((!report::doctor::doctor(report.state_dir, report.json)?).into());
+        }
+        Command::Why { event, report } => {
+            report::why::explain(&Source::open(report.state_dir)?, event, report.json)?
+        }
+        Command::Pins { command, server, report } => {
+            let source = Source::open(report.state_dir)?;
+            match command {
+                Some(PinsCommand::Accept { server: named, tools }) => {
+                    report::pins::accept(&source, named.or(server).as_deref(), &tools, report.json)?
+                }
+                None => report::pins::list(&source, server.as_deref(), report.json)?,
+            }
+        }
+        Command::Worker { state } => worker::main(&state)?,
+        Command::Canary => supervisor::canary()?,
         Command::Watchdog { held, settings, cgroup } => {
             supervisor::watchdog::main(held, settings, cgroup.as_deref())?
         }
@@ -101,6 +153,7 @@ fn options(agent: Agent) -> supervisor::Options {
         state: agent.common.state(),
         observe: agent.common.observe,
         policy: agent.policy,
+        tap_bytes: agent.tap_buffer.next_power_of_two() << 20,
     }
 }
 

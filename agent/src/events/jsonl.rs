@@ -20,17 +20,27 @@ struct Line<'a> {
     body: &'a Value,
     severity_number: u8,
     severity_text: &'static str,
-    #[serde(serialize_with = "as_object")]
-    attributes: &'a [(&'static str, Value)],
+    attributes: Attributes<'a>,
     scope: Option<&'a RawValue>,
     resource: Option<&'a RawValue>,
 }
 
-fn as_object<S: Serializer>(
-    pairs: &[(&'static str, Value)],
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(pairs.iter().map(|(key, value)| (key, value)))
+/// As one JSON object.
+pub struct Attributes<'a>(pub &'a [(&'static str, Value)]);
+
+impl Serialize for Attributes<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
+    }
+}
+
+pub fn described(resource: &Resource) -> Value {
+    json!(
+        resource
+            .iter()
+            .map(|(key, value)| (key.as_str(), value.as_str()))
+            .collect::<BTreeMap<_, _>>()
+    )
 }
 
 pub struct Writer {
@@ -45,23 +55,23 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(file: File, resource: &Resource) -> Self {
-        let resource: BTreeMap<_, _> =
-            resource.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect();
         let raw = |value: Value| serde_json::value::to_raw_value(&value).ok();
         Self {
             file,
             scope: raw(json!({"name": SCOPE})),
-            resource: raw(json!(resource)),
+            resource: raw(described(resource)),
             lost: 0,
             torn: false,
         }
     }
 
     pub fn write(&mut self, events: &Events, records: &[Record]) {
-        if self.lost > 0 {
+        if records.is_empty() {
+            return;
+        } else if self.lost > 0 {
             let gap =
                 events.gap_event("file", "the event file could not be written".into(), self.lost);
-            if self.append(&[gap.record()]).is_ok() {
+            if self.append(gap.record().as_slice()).is_ok() {
                 self.lost = 0;
             }
         }
@@ -83,7 +93,7 @@ impl Writer {
                 body: &record.body,
                 severity_number: record.severity as u8,
                 severity_text: record.severity.text(),
-                attributes: &record.attributes,
+                attributes: Attributes(&record.attributes),
                 scope: self.scope.as_deref(),
                 resource: self.resource.as_deref(),
             };

@@ -6,6 +6,7 @@ use std::{
     path::Path,
 };
 
+use mcpward_common::Inode;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatxFlags};
 
 use super::{Process, numbered_entries};
@@ -16,6 +17,14 @@ pub struct Stream {
     pub number: RawFd,
     pub inode: u64,
     pub is_socket: bool,
+    device: (u32, u32),
+}
+
+impl Stream {
+    /// As the probes name it.
+    pub fn key(&self) -> Inode {
+        Inode::new(self.inode, self.device.0, self.device.1)
+    }
 }
 
 /// One entry in an epoll instance.
@@ -49,6 +58,7 @@ impl Process {
             number,
             inode: status.stx_ino,
             is_socket,
+            device: (status.stx_dev_major, status.stx_dev_minor),
         })
     }
 

@@ -29,7 +29,7 @@ const MAX_READERS_PER_USER: usize = 256;
 const MAX_CACHED_DIGESTS: usize = 4096;
 
 /// Changes whenever a file's content can have.
-type Version = (u64, u64, u64, i64, i64);
+pub type Version = (u64, u64, u64, i64, i64);
 
 static DIGESTS: Mutex<BTreeMap<Version, String>> = Mutex::new(BTreeMap::new());
 static READERS: Mutex<BTreeMap<u32, Arc<()>>> = Mutex::new(BTreeMap::new());
@@ -113,6 +113,8 @@ impl View {
     fn examine(mut self, launch: &mut Launch, digests: bool) {
         let executable = self.executable.take().or_else(|| self.find(&launch.command));
         let named = launchers::script(launch);
+        let file = self.folder.join(named.as_ref().map_or(&*launch.command, |script| script.path));
+        let file = file.components().collect::<PathBuf>().to_string_lossy().into_owned();
         let is_doubtful = named.as_ref().is_some_and(|script| !script.runs_alone);
         // Node adds the extension itself.
         let script = named.and_then(|script| {
@@ -137,6 +139,7 @@ impl View {
             launch.args,
             versions
         ]);
+        launch.file = Some(file);
         launch.fingerprint = (!launch.cut).then(|| hex::encode(Sha256::digest(facts.to_string())));
         if digests {
             launch.digests.clear();
@@ -150,7 +153,7 @@ impl View {
     }
 }
 
-fn version(file: &File) -> Option<Version> {
+pub fn version(file: &File) -> Option<Version> {
     let status =
         file.metadata().ok().filter(|status| status.is_file() && status.len() <= MAX_FILE_BYTES)?;
     Some((status.dev(), status.ino(), status.len(), status.ctime(), status.ctime_nsec()))

@@ -11,7 +11,11 @@ use std::{
 };
 
 use mcpward_common::arch::Sleep;
-use rustix::process::{self as calls, Pid, PidfdFlags, PidfdGetfdFlags, Signal};
+use mcpward_engine::identity::Launch;
+use rustix::{
+    event::{PollFd, PollFlags},
+    process::{self as calls, Pid, PidfdFlags, PidfdGetfdFlags, Signal},
+};
 
 /// Processes below one server that are looked at.
 const MAX_DESCENDANTS: usize = 4096;
@@ -34,6 +38,20 @@ impl Process {
     /// Readable once the process has exited.
     pub fn pidfd(&self) -> BorrowedFd<'_> {
         self.pidfd.as_fd()
+    }
+
+    pub fn is_alive(&self) -> bool {
+        let exited = PollFd::new(&self.pidfd, PollFlags::IN);
+        rustix::event::poll(&mut [exited], Some(&Default::default())) == Ok(0)
+    }
+
+    /// The file that it runs, and its arguments as they are now.
+    pub fn command_line(&self) -> Option<Launch> {
+        const MAX_ARGUMENTS: usize = 64;
+        let command = fs::read_link(self.path("exe")).ok()?.to_string_lossy().into_owned();
+        let args =
+            self.procfs().ok()?.cmdline().ok()?.into_iter().skip(1).take(MAX_ARGUMENTS).collect();
+        Some(Launch { command, args, ..Launch::default() })
     }
 
     pub fn path(&self, entry: &str) -> PathBuf {

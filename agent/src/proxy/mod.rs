@@ -30,7 +30,6 @@ use tokio::sync::mpsc;
 
 use self::own_stdio::nonblocking;
 use crate::{
-    events::Trail,
     policy_files::{self, Watcher},
     process::{
         Process,
@@ -54,18 +53,16 @@ pub struct Options {
 
 pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<ExitStatus> {
     let (watcher, sources) = Watcher::open(&options.policy)?;
-    let policy = policy_files::compile(&sources, options.observe)?;
+    let policy = Arc::new(policy_files::compile(&sources, options.observe)?);
     let signals = Signals::catch()?;
-    let trail = Trail::start(options.state.open_events(None)?)?;
+    let trail = options.state.start_trail(policy.clone())?;
     let hub = Hub::new(policy, options.observe, trail.events.clone());
 
     let path =
         find(program).ok_or_else(|| NotStarted::new(program, io::ErrorKind::NotFound.into()))?;
     let launcher = Process::open(std::process::id())?.parent();
     let mut identity = identity(&path, program, args, launcher.as_ref());
-    if hub.policy().watch().digests {
-        take_digests(&mut identity);
-    }
+    examine(&mut identity, hub.policy().watch().digests);
     let mut session = hub.session(identity.clone());
     options
         .labels
@@ -101,7 +98,9 @@ pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<Exi
         }
     })?;
     let reloading = hub.clone();
-    watcher.spawn(move |sources| reloading.reload(sources.map_err(|error| error.0)))?;
+    watcher.spawn(move |sources| {
+        reloading.reload(sources.map_err(|error| error.0), || ());
+    })?;
 
     let own = own_stdio::take()?;
     let pipe = |end: Option<OwnedFd>| {
@@ -162,12 +161,17 @@ fn identity(
         user: user_name(uid),
         ..Launch::default()
     };
-    Identity { chain: vec![launch], client_pid: launcher.map(Process::pid), ..Identity::default() }
+    Identity {
+        chain: vec![launch],
+        client_pid: launcher.map(Process::pid),
+        client: launcher.and_then(Process::command_line).map(|client| client.program()),
+        ..Identity::default()
+    }
 }
 
-fn take_digests(identity: &mut Identity) {
+fn examine(identity: &mut Identity, digests: bool) {
     if let Ok(proxy) = Process::open(std::process::id()) {
-        identity.chain.iter_mut().for_each(|launch| files::examine(&proxy, launch, false, true));
+        identity.chain.iter_mut().for_each(|launch| files::examine(&proxy, launch, false, digests));
     }
 }
 
@@ -189,7 +193,10 @@ impl Keeper for Wrapped {
     }
 
     fn identify(&mut self) {
-        take_digests(&mut self.identity);
-        let _ = self.inbox.send(News::Identity(self.identity.clone().into()));
+        let (mut identity, inbox) = (self.identity.clone(), self.inbox.clone());
+        tokio::task::spawn_blocking(move || {
+            examine(&mut identity, true);
+            let _ = inbox.send(News::Identity(identity.into()));
+        });
     }
 }

@@ -9,11 +9,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mcpward_common::{Hold, flow::Withheld};
+use mcpward_common::{
+    Hold,
+    flow::Withheld,
+    tap::{Greeting, Opened},
+};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::{
-    Agent, held::Held, launch_gate, launches::Record, net, probes::Rings, stdio_gate,
+    Agent, held::Held, launch_gate, launches::Record, net, probes::Rings, stdio_gate, taps,
     upkeep::Upkeep, wait_gate,
 };
 use crate::protocol::{GapCause, Receiver, ToSupervisor};
@@ -67,18 +71,20 @@ fn settle(
 
 pub fn serve_kernel(agent: &Arc<Agent>, mut rings: Rings, sweep: &mpsc::SyncSender<()>) {
     let tick = Timespec::try_from(TICK).ok();
-    let mut launches = 0;
+    let (mut launches, mut last_turn) = (0, None);
     loop {
         let watched = [
             rings.launches.as_fd(),
             rings.holds.as_fd(),
             rings.withheld.as_fd(),
+            rings.notices.as_fd(),
             rings.log.as_fd(),
         ];
         let _ = rustix::event::poll(
             &mut watched.map(|ring| PollFd::from_borrowed_fd(ring, PollFlags::IN)),
             tick.as_ref(),
         );
+        let _busy = HOLDS_IN_PROGRESS.clone();
         while let Some(bytes) = rings.withheld.next() {
             if let Ok(withheld) = bytemuck::try_pod_read_unaligned::<Withheld>(&bytes) {
                 settle(agent, None, move |agent| net::send_gate::settle(agent, withheld));
@@ -89,6 +95,13 @@ pub fn serve_kernel(agent: &Arc<Agent>, mut rings: Rings, sweep: &mpsc::SyncSend
         let mut holds: Vec<Hold> = Vec::new();
         while let Some(bytes) = rings.holds.next() {
             holds.extend(bytemuck::try_pod_read_unaligned::<Hold>(&bytes));
+        }
+        let mut opened: Vec<Opened> = Vec::new();
+        while let Some(bytes) = rings.notices.next() {
+            opened.extend(bytemuck::try_pod_read_unaligned::<Opened>(&bytes));
+            if let Ok(greeting) = bytemuck::try_pod_read_unaligned::<Greeting>(&bytes) {
+                settle(agent, None, move |agent| taps::tls::greeted(agent, &greeting));
+            }
         }
         while let Some(record) = rings.launches.next().map(|bytes| Record::parse(&bytes)) {
             let Some(record) = record else { continue };
@@ -101,6 +114,11 @@ pub fn serve_kernel(agent: &Arc<Agent>, mut rings: Rings, sweep: &mpsc::SyncSend
                     launch_gate::settle(agent, record)
                 });
             }
+        }
+        for opened in opened {
+            agent.taps.insert(opened);
+            let turn = taps::Turn::after(&mut last_turn);
+            settle(agent, None, move |agent| taps::describe(agent, &opened, turn));
         }
         for hold in holds {
             let is_read = hold.channel.number != 0;
@@ -122,6 +140,7 @@ pub fn keep_house(
     let mut swept = Instant::now();
     loop {
         let asked = sweep_now.recv_timeout(TICK).is_ok();
+        agent.taps.tls.sweep();
         let mut upkeep = crate::lock(upkeep);
         upkeep.report_lapses(agent);
         if asked || swept.elapsed() >= SWEEP_EVERY {
@@ -149,7 +168,10 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
                 }
             }
             ToSupervisor::Closed { session } => {
-                agent.sessions.remove(session);
+                if let Some(ended) = agent.sessions.remove(session) {
+                    agent.probes.taps.forget_server(ended.reader.pid(), session);
+                }
+                agent.taps.end(agent, session);
                 agent.connections.remove(session);
             }
             ToSupervisor::Learn { connection } => net::learn(agent, connection),
@@ -168,7 +190,20 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
                     spawn(agent, "watch", move |agent| session.watch_reader(agent, id))
                 });
             }
-            ToSupervisor::InvalidPolicy(_) => {}
+            ToSupervisor::Cut { tap, host, reason } => {
+                if let Some(pid) = agent.taps.pid(tap) {
+                    let _ = spawn(agent, "cut", move |agent| {
+                        taps::cut(agent, tap, pid, host.as_ref(), reason)
+                    });
+                }
+            }
+            ToSupervisor::Resume { tap } => {
+                let _ = agent
+                    .taps
+                    .pid(tap)
+                    .map(|pid| spawn(agent, "resume", move |agent| taps::resume(agent, pid)));
+            }
+            ToSupervisor::InvalidPolicy(_) | ToSupervisor::Failed(_) => {}
         }
     }
     agent.worker.abandon_questions();

@@ -19,8 +19,12 @@ pub fn settle(agent: &Agent, mut record: Record) {
     let has_channel = record.has_channel();
     let chain =
         has_channel.then(|| agent.launches.chain(&agent.scope, process, record.stdin)).flatten();
-    let chain = chain.unwrap_or_else(|| Chain { records: vec![record], ancestors: Vec::new() });
-    let question = Question::Launch { identity: chain.identity(process), has_channel };
+    let chain = chain.unwrap_or_else(|| Chain {
+        reader: record.pid,
+        records: vec![record],
+        ancestors: Vec::new(),
+    });
+    let question = Question::Launch { identity: chain.identity(), has_channel };
     tracing::debug!("held process {} at its launch", process.pid());
     let stderr = process.take(2).ok();
     // Without an answer it runs, and meets the stdio gate if it reads MCP.

@@ -2,17 +2,18 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fs,
+    os::unix::fs::FileExt,
     sync::Mutex,
 };
 
-use mcpward_common::{Inode, Launch as Raw};
+use mcpward_common::{Inode, Launch as Raw, MAX_PATH, tap::terminated};
 use mcpward_engine::identity::{Identity, Launch, base_name};
 
-use super::scope::{Scope, container_of};
+use super::scope::{Scope, container_of, pod_of};
 use crate::{
     lock,
     process::{Process, child::user_name, files},
+    protocol::Kin,
 };
 
 /// Launches kept for one process that keeps calling `execve`.
@@ -23,6 +24,7 @@ const MAX_ANCESTORS: usize = 64;
 #[derive(Clone)]
 pub struct Record {
     pub pid: u32,
+    parent: u32,
     /// In clock ticks since boot, as `/proc` has it.
     started: u64,
     pub stdin: u64,
@@ -40,52 +42,59 @@ impl Record {
         let (path, arguments) = text.split_at_checked(raw.path_length as usize)?;
         let command = String::from_utf8_lossy(path).into_owned();
         let arguments = String::from_utf8_lossy(arguments);
-        let mut args: Vec<_> = arguments.split_terminator('\0').map(str::to_owned).collect();
+        let words = arguments.split_terminator('\0').map(str::to_owned).collect();
         let is_script = raw.flags & Raw::SCRIPT != 0;
-        // For a script, the kernel has put the interpreter and the path in place of `argv[0]`.
-        let own =
-            if is_script { args.iter().position(|arg| *arg == command) } else { None }.unwrap_or(0);
-        let by_name = args.first().is_some_and(|first| !is_script && first == base_name(&command));
-        args.drain(..args.len().min(own + 1));
         Some(Self {
             pid: raw.pid,
+            parent: raw.parent,
             started: raw.started / (1_000_000_000 / procfs::ticks_per_second()),
             stdin: raw.stdin.number,
             stdout: raw.stdout.number,
             is_held: raw.flags & Raw::HELD != 0,
             is_running: !is_script,
             launch: Launch {
-                command,
-                by_name,
-                args,
                 cut: raw.flags & Raw::CUT != 0,
                 uid: raw.uid,
-                ..Launch::default()
+                ..launch(command, words, is_script)
             },
         })
     }
 
-    /// For a reader whose launch went unrecorded. It could have rewritten its arguments by now, so
-    /// they are marked as cut and match no entry.
-    fn from_procfs(process: &Process, stdin: u64) -> Option<Self> {
-        let command = fs::read_link(process.path("exe")).ok()?.to_string_lossy().into_owned();
-        let args =
-            process.procfs().ok()?.cmdline().unwrap_or_default().into_iter().skip(1).collect();
+    /// For a process whose launch went unrecorded. This is what it says of itself by now.
+    pub fn from_procfs(process: &Process, stdin: u64, stdout: u64) -> Option<Self> {
+        let (own, stat) = (process.procfs().ok()?, process.stat().ok()?);
+        let given = own.auxv().ok()?.get(&libc::AT_EXECFN).and_then(|&address| {
+            let mut path = vec![0; MAX_PATH];
+            let length = own.mem().ok()?.read_at(&mut path, address).ok()?;
+            Some(String::from_utf8_lossy(terminated(&path[..length])).into_owned())
+        });
+        let mut command = given
+            .filter(|path| !path.is_empty())
+            .or_else(|| Some(process.command_line()?.command))?;
+        let mut words = own.cmdline().ok()?;
+        // npm overwrites its arguments with a title.
+        if let Some(title) = words.first().filter(|title| title.starts_with("npm exec ")) {
+            (command, words) = ("npm".into(), title.split(' ').map(str::to_owned).collect());
+        }
+        let is_script =
+            words.iter().take(3).position(|word| *word == command).is_some_and(|index| index > 0);
         Some(Self {
             pid: process.pid(),
-            started: process.stat().ok()?.starttime,
+            parent: stat.ppid as u32,
+            started: stat.starttime,
             stdin,
-            stdout: process.stream(1).map_or(0, |stream| stream.inode),
+            stdout,
             is_held: false,
-            is_running: true,
+            is_running: !is_script,
             launch: Launch {
-                command,
-                args,
-                cut: true,
                 uid: process.status().ok()?.ruid,
-                ..Launch::default()
+                ..launch(command, words, is_script)
             },
         })
+    }
+
+    pub fn command(&self) -> &str {
+        &self.launch.command
     }
 
     pub fn has_channel(&self) -> bool {
@@ -109,11 +118,20 @@ impl Record {
     }
 }
 
+fn launch(command: String, mut args: Vec<String>, is_script: bool) -> Launch {
+    // For a script, the kernel has put the interpreter and the path in place of `argv[0]`.
+    let own = args.iter().position(|arg| is_script && *arg == command).unwrap_or(0);
+    let by_name = args.first().is_some_and(|first| !is_script && first == base_name(&command));
+    args.drain(..args.len().min(own + 1));
+    Launch { command, by_name, args, ..Launch::default() }
+}
+
 /// The launches that share a reader's stdin, from the one that the client made to the reader's own.
 #[derive(Clone)]
 pub struct Chain {
     /// Never empty.
     pub records: Vec<Record>,
+    pub reader: u32,
     /// The reader's ancestors within the scope, nearest first.
     pub ancestors: Vec<u32>,
 }
@@ -123,23 +141,36 @@ impl Chain {
         &self.records[0]
     }
 
-    pub fn identity(&self, reader: &Process) -> Identity {
+    pub fn launches(&self) -> Vec<Launch> {
         let named = |record: &Record| Launch {
             user: user_name(record.launch.uid),
             ..record.launch.clone()
         };
+        self.records.iter().map(named).collect()
+    }
+
+    pub fn identity(&self) -> Identity {
         let above_head = self
             .ancestors
             .iter()
             .position(|&pid| pid == self.head().pid)
             .map_or(0, |index| index + 1);
+        let (reader, client_pid) =
+            (Process::open(self.reader).ok(), self.ancestors.get(above_head).copied());
         Identity {
-            chain: self.records.iter().map(named).collect(),
-            pid: Some(reader.pid()),
-            client_pid: self.ancestors.get(above_head).copied(),
-            container: container_of(reader),
-            caller: None,
+            chain: self.launches(),
+            pid: Some(self.reader),
+            client_pid,
+            client: client_pid
+                .and_then(|pid| Some(Process::open(pid).ok()?.command_line()?.program())),
+            container: reader.as_ref().and_then(container_of),
+            pod: reader.as_ref().and_then(pod_of),
+            ..Identity::default()
         }
+    }
+
+    pub fn kin(&self) -> Kin {
+        Kin { head: self.head().pid, ancestors: self.ancestors.clone(), stdout: self.head().stdout }
     }
 
     /// Kills the reader, and everything from the head down.
@@ -179,6 +210,13 @@ impl Launches {
         records.push(record);
     }
 
+    /// Returns whether its launch is news.
+    pub fn insert_older(&self, record: Record) -> bool {
+        let mut tables = lock(&self.0);
+        !tables.by_pid.contains_key(&record.pid)
+            && tables.by_pid.insert(record.pid, vec![record]).is_none()
+    }
+
     /// Keeps what was learned of a process's latest launch while it was held.
     pub fn update(&self, record: &Record) {
         if let Some(latest) =
@@ -213,35 +251,55 @@ impl Launches {
             lineage.push((process.pid(), stat.as_ref().map(|stat| stat.starttime)));
             next = stat.and_then(|stat| Process::open(stat.ppid as u32).ok());
         }
-        let mut records: Vec<Record> = {
-            let tables = lock(&self.0);
-            let stdins: Vec<_> =
-                std::iter::successors(Some(stdin), |stdin| tables.fed_by.get(stdin).copied())
-                    .take(MAX_ANCESTORS)
-                    .collect();
-            let own = |&(pid, started): &(u32, Option<u64>)| {
-                tables
-                    .by_pid
-                    .get(&pid)
-                    .into_iter()
-                    .flatten()
-                    .filter(move |record| Some(record.started) == started)
-            };
-            lineage
-                .iter()
-                .rev()
-                .flat_map(own)
-                .filter(|record| stdins.contains(&record.stdin))
-                .cloned()
-                .collect()
-        };
-        if records.is_empty() {
-            records.push(Record::from_procfs(reader, stdin)?);
+        let mut chain = self.along(&lineage, reader.pid(), stdin);
+        if chain.records.is_empty() {
+            let mut record = Record::from_procfs(
+                reader,
+                stdin,
+                reader.stream(1).map_or(0, |stream| stream.inode),
+            )?;
+            // It started under the agent, and could have been waiting for this to rewrite them.
+            record.launch.cut = true;
+            chain.records.push(record);
         }
-        Some(Chain {
-            records,
-            ancestors: lineage.into_iter().skip(1).map(|(pid, _)| pid).collect(),
-        })
+        Some(chain)
+    }
+
+    /// For a reader that has exited.
+    pub fn recorded_chain(&self, scope: &Scope, reader: u32, stdin: u64) -> Option<Chain> {
+        let latest = |pid: u32| Some(lock(&self.0).by_pid.get(&pid)?.last()?.clone());
+        let records: Vec<_> = std::iter::successors(latest(reader), |record| latest(record.parent))
+            .take(MAX_ANCESTORS)
+            .collect();
+        let client =
+            Process::open(records.last()?.parent).ok().filter(|client| scope.contains(client));
+        let lineage = records.iter().map(|record| (record.pid, Some(record.started)));
+        let lineage: Vec<_> = lineage.chain(client.map(|client| (client.pid(), None))).collect();
+        Some(self.along(&lineage, reader, stdin)).filter(|chain| !chain.records.is_empty())
+    }
+
+    /// `lineage` is the reader and its ancestors, each with the time when it started.
+    fn along(&self, lineage: &[(u32, Option<u64>)], reader: u32, stdin: u64) -> Chain {
+        let tables = lock(&self.0);
+        let stdins: Vec<_> =
+            std::iter::successors(Some(stdin), |stdin| tables.fed_by.get(stdin).copied())
+                .take(MAX_ANCESTORS)
+                .collect();
+        let own = |&(pid, started): &(u32, Option<u64>)| {
+            tables
+                .by_pid
+                .get(&pid)
+                .into_iter()
+                .flatten()
+                .filter(move |record| Some(record.started) == started)
+        };
+        let records =
+            lineage.iter().rev().flat_map(own).filter(|record| stdins.contains(&record.stdin));
+        Chain {
+            records: records.cloned().collect(),
+            reader,
+            ancestors: lineage.iter().skip(1).map(|(pid, _)| *pid).collect(),
+        }
     }
 
     /// Drops the launches of processes that are gone. Returns the stdins of the rest.

@@ -2,12 +2,14 @@
 //! answer.
 
 mod dispatch;
+pub mod doctor;
 pub mod exec;
 mod first_bytes;
 mod held;
 mod launch_gate;
 mod launches;
 mod net;
+mod older;
 mod preflight;
 mod probes;
 pub mod run;
@@ -15,6 +17,7 @@ mod scope;
 mod sessions;
 mod splice;
 mod stdio_gate;
+mod taps;
 mod tracee;
 mod upkeep;
 mod wait_gate;
@@ -22,7 +25,7 @@ pub mod watchdog;
 mod worker_link;
 
 use std::{
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     process::Child,
     sync::{Arc, Mutex, mpsc},
@@ -33,6 +36,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use mcpward_engine::policy::Source;
 
+pub use self::taps::canary::main as canary;
 use self::{
     launches::Launches, probes::Probes, scope::Scope, sessions::Sessions, upkeep::Upkeep,
     watchdog::Watchdog, worker_link::WorkerLink,
@@ -47,12 +51,16 @@ use crate::{
 
 /// How long a stopping agent waits for holds in progress, and then for the worker.
 const SETTLING: Duration = Duration::from_secs(2);
-const WORKER_EXIT: Duration = Duration::from_secs(10);
+const WORKER_EXIT: Duration = Duration::from_secs(20);
+/// How long a starting agent waits for its search for older processes.
+const SEARCH: Duration = Duration::from_secs(10);
 
 pub struct Options {
     pub policy: Option<PathBuf>,
     pub observe: bool,
     pub state: State,
+    /// The size of the taps' ring, a power of two.
+    pub tap_bytes: u32,
 }
 
 /// What every job shares.
@@ -62,6 +70,7 @@ struct Agent {
     launches: Launches,
     sessions: Sessions,
     connections: net::Connections,
+    taps: taps::Taps,
     authority: crate::ca::AuthorityFile,
     worker: WorkerLink,
     gates: Mutex<Arc<Gates>>,
@@ -105,6 +114,8 @@ struct Supervisor {
     upkeep: Arc<Mutex<Upkeep>>,
     worker: Child,
     watchdog: Option<Watchdog>,
+    /// Readable while the kernel has notices that nobody has taken.
+    notices: OwnedFd,
 }
 
 /// What `run` and `exec` differ in.
@@ -124,27 +135,36 @@ impl Supervisor {
         worker_gone: impl FnOnce() + Send + 'static,
     ) -> Result<Self> {
         sys::interrupt_on(tracee::ALARM)?;
-        let files =
-            [options.state.open_events(setup.events_owner)?, options.state.open_known_servers()?];
-        let (link, mut receiver, worker) =
-            WorkerLink::spawn().context("cannot start the worker")?;
+        let (state, is_daemon) = (&options.state, setup.disposable.is_none());
+        let files = [state.open_events(setup.events_owner)?, state.open_known_servers()?];
+        let control = crate::control::listen(&state.folder()?, is_daemon)
+            .context("cannot make the control socket")?;
+        let (link, mut receiver, worker) = WorkerLink::spawn(&state.folder()?.canonicalize()?)
+            .context("cannot start the worker")?;
         let start = ToWorker::Start {
             version: protocol::VERSION,
             observe: options.observe,
+            records_content: state.records_content,
             policy: policy.sources,
+            scope: setup.scope.to_string(),
+            is_daemon,
         };
-        link.send(&start, &[], &files.each_ref().map(AsFd::as_fd))
-            .context("the worker did not start")?;
-        drop(files);
+        let descriptors: Vec<_> =
+            files.iter().map(AsFd::as_fd).chain(control.iter().map(AsFd::as_fd)).collect();
+        link.send(&start, &[], &descriptors).context("the worker did not start")?;
+        drop((files, control));
 
         // The worker compiles the policy while the kernel verifies the probes.
-        let loaded = Probes::load(&setup.scope, worker.id());
+        let loaded = Probes::load(&setup.scope, worker.id(), options.tap_bytes);
         let gates = match receiver.receive().context("the worker did not start")?.message {
             ToSupervisor::Gates(gates) => gates,
             ToSupervisor::InvalidPolicy(error) => return Err(Invalid(error).into()),
+            ToSupervisor::Failed(error) => bail!(error),
             other => bail!("the worker began with {other:?}"),
         };
-        let (probes, rings) = loaded?;
+        let (probes, rings, pieces) = loaded?;
+        link.send(&ToWorker::Ring, &[], &[pieces.as_fd()]).context("the worker did not start")?;
+        let notices = rings.notices.as_fd().try_clone_to_owned()?;
         let watchdog = Watchdog::spawn(probes.watchdog_maps()?, setup.disposable)
             .context("cannot start the watchdog")?;
         let agent = Arc::new(Agent {
@@ -153,12 +173,18 @@ impl Supervisor {
             launches: Launches::default(),
             sessions: Sessions::default(),
             connections: Default::default(),
+            taps: Default::default(),
             authority: options.state.authority()?,
             worker: link,
             gates: Mutex::default(),
         });
-        let supervisor =
-            Self { agent: agent.clone(), upkeep: Arc::default(), worker, watchdog: Some(watchdog) };
+        let supervisor = Self {
+            agent: agent.clone(),
+            upkeep: Arc::default(),
+            worker,
+            watchdog: Some(watchdog),
+            notices,
+        };
         agent.set_gates(gates).context("cannot configure the launch gate")?;
 
         let (sweep, sweep_now) = mpsc::sync_channel(1);
@@ -180,6 +206,12 @@ impl Supervisor {
             })?;
         }
         agent.probes.attach()?;
+        if is_daemon {
+            let (watching, is_watching) = mpsc::channel();
+            dispatch::spawn(&agent, "older", move |agent| older::find(agent, watching))?;
+            // One process on a dead mount must not keep the agent from being ready.
+            let _ = is_watching.recv_timeout(SEARCH);
+        }
         Ok(supervisor)
     }
 }
@@ -189,9 +221,12 @@ impl Drop for Supervisor {
         lock(&self.upkeep).report_lapses(&self.agent);
         self.agent.probes.detach();
         wait_until(SETTLING, || {
-            lock(&self.agent.probes.held).keys().next().is_none() && !dispatch::is_busy()
+            lock(&self.agent.probes.held).keys().next().is_none()
+                && !net::wait_for(&self.notices, rustix::event::PollFlags::IN, Duration::ZERO)
+                && !dispatch::is_busy()
         });
         self.agent.worker.tell(&ToWorker::Stop);
+        self.agent.taps.tls.clear();
         if !wait_until(WORKER_EXIT, || !matches!(self.worker.try_wait(), Ok(None))) {
             let _ = self.worker.kill();
         }

@@ -22,10 +22,28 @@ const CAPABILITIES: [(CapabilitySet, &str); 10] = [
     (CapabilitySet::SETGID, "CAP_SETGID (the same)"),
 ];
 
+type Check = fn() -> Result<()>;
+
+pub const CHECKS: [(&str, Check); 5] = [
+    ("processor", processor),
+    ("privilege", privilege),
+    ("/proc", children),
+    ("PID namespace", namespace),
+    ("Yama", yama),
+];
+
 pub fn check() -> Result<()> {
+    CHECKS.iter().try_for_each(|(_, check)| check())
+}
+
+fn processor() -> Result<()> {
     if std::env::consts::ARCH != arch::NAME {
         bail!("the probes are written for {} only; `mcpward proxy` works here", arch::NAME);
     }
+    Ok(())
+}
+
+fn privilege() -> Result<()> {
     let held = rustix::thread::capabilities(None)?.effective;
     let missing: Vec<_> = CAPABILITIES
         .iter()
@@ -43,9 +61,17 @@ pub fn check() -> Result<()> {
             missing.join("\n  ")
         );
     }
+    Ok(())
+}
+
+fn children() -> Result<()> {
     if !Path::new("/proc/thread-self/children").exists() {
         bail!("/proc is not mounted, or the kernel was built without CONFIG_PROC_CHILDREN");
     }
+    Ok(())
+}
+
+fn namespace() -> Result<()> {
     if fs::metadata("/proc/self/ns/pid")
         .is_ok_and(|namespace| namespace.ino() != HOST_PID_NAMESPACE)
     {
@@ -53,6 +79,10 @@ pub fn check() -> Result<()> {
             "the agent is not in the host's PID namespace; start its container with --pid=host or hostPID"
         );
     }
+    Ok(())
+}
+
+fn yama() -> Result<()> {
     if fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope")
         .is_ok_and(|scope| scope.trim() == "3")
     {

@@ -39,7 +39,7 @@ pub fn run(options: &Options, cgroup: Option<&Path>) -> Result<()> {
     )?;
 
     let mode = if supervisor.agent.gates().enforcing { "enforcing" } else { "observing" };
-    let place = cgroup.map_or("the whole host".into(), |folder| folder.display().to_string());
+    let place = &supervisor.agent.scope;
     crate::cli::say(format_args!(
         "ready: {mode} on {place}; events go to {}",
         options.state.events_place()

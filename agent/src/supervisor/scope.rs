@@ -1,6 +1,7 @@
 //! The processes that the agent may touch: a cgroup v2 subtree, or the whole host.
 
 use std::{
+    fmt,
     fs::{self, File},
     io,
     path::{Path, PathBuf},
@@ -25,6 +26,15 @@ pub struct Cgroup {
     pub folder: PathBuf,
     /// As `/proc/PID/cgroup` shows it.
     name: PathBuf,
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Host => formatter.write_str("the whole host"),
+            Self::Cgroup(cgroup) => cgroup.folder.display().fmt(formatter),
+        }
+    }
 }
 
 impl Scope {
@@ -70,6 +80,22 @@ pub fn container_of(process: &Process) -> Option<String> {
         .rsplit(|c: char| !c.is_ascii_hexdigit())
         .find(|word| word.len() == 64)
         .map(str::to_owned)
+}
+
+/// The kubelet names a pod's cgroup after its uid, with `_` for `-` under systemd.
+pub fn pod_of(process: &Process) -> Option<String> {
+    pod_in(cgroup_of(process)?.to_str()?)
+}
+
+fn pod_in(cgroup: &str) -> Option<String> {
+    let names = cgroup.split('/').skip_while(|name| !name.contains("kubepods"));
+    let uid = |name: &str| {
+        uuid::Uuid::try_parse(
+            &name.trim_end_matches(".slice").rsplit_once("pod")?.1.replace('_', "-"),
+        )
+        .ok()
+    };
+    names.filter_map(uid).last().map(|uid| uid.to_string())
 }
 
 fn cgroup_of(process: &Process) -> Option<PathBuf> {

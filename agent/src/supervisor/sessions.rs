@@ -1,4 +1,4 @@
-//! The processes behind each spliced session. The worker names a session, never a pid.
+//! The processes behind each spliced or tapped session. The worker names a session, never a pid.
 
 use std::{
     collections::HashMap,
@@ -44,16 +44,20 @@ impl Sessions {
 
     pub fn insert(&self, session: Session) -> SessionId {
         let id = self.next_id();
-        lock(&self.live).insert(id, Arc::new(session));
+        self.insert_as(id, session);
         id
+    }
+
+    pub fn insert_as(&self, id: SessionId, session: Session) {
+        lock(&self.live).insert(id, Arc::new(session));
     }
 
     pub fn get(&self, id: SessionId) -> Option<Arc<Session>> {
         lock(&self.live).get(&id).cloned()
     }
 
-    pub fn remove(&self, id: SessionId) {
-        lock(&self.live).remove(&id);
+    pub fn remove(&self, id: SessionId) -> Option<Arc<Session>> {
+        lock(&self.live).remove(&id)
     }
 }
 
@@ -71,10 +75,8 @@ impl Session {
 
     pub fn identify(&self, agent: &Agent, id: SessionId) {
         let mut chain = self.chain.clone();
-        chain.records.iter_mut().for_each(|record| record.examine(true));
-        agent
-            .worker
-            .tell(&ToWorker::Identity { session: id, identity: chain.identity(&self.reader) });
+        chain.records.iter_mut().rev().for_each(|record| record.examine(true));
+        agent.worker.tell(&ToWorker::Identity { session: id, identity: chain.identity() });
     }
 
     /// The worker asks again for as long as it waits.

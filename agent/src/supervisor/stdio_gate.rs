@@ -24,7 +24,7 @@ use super::{
 use crate::{
     lock,
     process::Process,
-    protocol::{Answer, GapCause, Kin, Question, ToWorker},
+    protocol::{Answer, GapCause, Question, ToWorker},
 };
 
 pub fn settle(agent: &Agent, hold: &Hold) {
@@ -53,7 +53,11 @@ pub fn settle(agent: &Agent, hold: &Hold) {
         shown.extend(stdin.iter().flat_map(first_bytes::waiting));
     }
 
-    let answer = agent.worker.ask(Question::Sniff, &shown, None);
+    // A tap has shown the channel to be MCP, whatever this read holds.
+    let answer = match agent.probes.channel_tap(hold.channel) {
+        Some(_) => Some(Answer::Sniffed(Sniff::Mcp)),
+        None => agent.worker.ask(Question::Sniff, &shown, None),
+    };
     tracing::debug!("held process {} at a read: {answer:?}", hold.pid);
     let sniff = match answer {
         Some(Answer::Sniffed(Sniff::Other)) => return,
@@ -91,7 +95,7 @@ pub fn settle(agent: &Agent, hold: &Hold) {
     }
     if sniff == Sniff::Mcp || is_broken {
         let question = Question::Unreachable {
-            identity: chain.identity(reader),
+            identity: chain.identity(),
             address: None,
             why: why.to_string(),
         };
@@ -117,7 +121,7 @@ fn unjudged(agent: &Agent, reader: &Process) {
 }
 
 /// Whether the reader is the system's own `grep`, `jq` or the like, and not just named so.
-fn is_text_filter(reader: &Process) -> bool {
+pub fn is_text_filter(reader: &Process) -> bool {
     let file = |path: &Path| fs::metadata(path).ok().map(|status| (status.dev(), status.ino()));
     let link = reader.path("exe");
     let target = fs::read_link(&link).unwrap_or_default();
@@ -138,7 +142,7 @@ fn follow_filter(agent: &Agent, filter: &Process, hold: &Hold, chain: &Chain) {
     let onward = filter.stream(1).filter(|stream| stream.inode != chain.head().stdout);
     if let Some(inode) = onward.and_then(|_| filter.take(1).and_then(inode_of).ok()) {
         agent.launches.note_feed(hold.channel.number, inode.number);
-        agent.probes.watch(inode);
+        agent.probes.watch(inode, agent.probes.channel_stdout(hold.channel));
     }
 }
 
@@ -158,6 +162,7 @@ fn splice(
     stdin: &OwnedFd,
     consumed: &[u8],
 ) -> Result<(), Failure> {
+    let tap = agent.probes.channel_tap(hold.channel);
     claim(agent, hold).map_err(Failure::Intact)?;
     let recorded = chain.head().stdout;
     let prepare = |stdout| {
@@ -171,7 +176,7 @@ fn splice(
         let _ = agent.probes.set_spliced(hold.channel, false);
         Failure::Intact(error)
     })?;
-    let identity = chain.identity(reader);
+    let identity = chain.identity();
     let mut hand_over = || {
         // A child of the server that inherits the new stdin must not be spliced again.
         agent.probes.set_spliced(inode_of(&splice.inner[0])?, true).map_err(io::Error::other)?;
@@ -187,11 +192,11 @@ fn splice(
             client,
             chain: chain.clone(),
         });
-        let kin = Kin { head: chain.head().pid, ancestors: chain.ancestors.clone() };
+        agent.probes.taps.follow_server(reader.pid(), id);
         let stderr = reader.take(2).ok();
         let descriptors: Vec<_> = splice.outer.iter().chain(&stderr).map(AsFd::as_fd).collect();
         agent.worker.send(
-            &ToWorker::Session { id, identity: identity.clone(), kin },
+            &ToWorker::Session { id, identity: identity.clone(), kin: chain.kin(), tap },
             consumed,
             &descriptors,
         )

@@ -29,6 +29,7 @@ use crate::{process::Process, sys};
 
 /// The signal that ends an overlong wait. [`sys::interrupt_on`] must have been called for it.
 pub const ALARM: Signal = Signal::SIGALRM;
+pub const TRACED: &str = "it is already traced, by a debugger or strace";
 /// How long a thread gets to stop. Only one in uninterruptible sleep takes more than a moment.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 const SUSPEND_SECCOMP: Options = Options::from_bits_retain(libc::PTRACE_O_SUSPEND_SECCOMP);
@@ -120,7 +121,7 @@ impl Tracee {
                         "the kernel refused to trace it ({errno})"
                     )));
                 }
-                _ => return Err(io::Error::other("it is already traced, by a debugger or strace")),
+                _ => return Err(io::Error::other(TRACED)),
             }
         }
         self.threads.push(thread);

@@ -11,8 +11,11 @@ use crate::{process::Process, protocol::GapCause};
 const LAPSES: [&str; lapse::COUNT as usize + 1] = [
     "the kernel's table of channels was full, so launches went unwatched",
     "launches went unrecorded, or ran without being held",
-    "the queue of holds was full, so readers were killed (enforcing) or went unjudged (observing)",
-    "the queue of withheld requests was full, so some waited (enforcing) or went unjudged (observing)",
+    "the queue of holds was full, so readers were killed",
+    "the queue of withheld requests was full, so some had to wait",
+    "the taps' buffer was full, so this many bytes of traffic went unjudged; --tap-buffer enlarges it",
+    "too many streams began at once, so some went unwatched for a while",
+    "the taps' buffer was full, so programs and connections of tool calls went unrecorded",
     "the kernel skipped runs of a probe, so reads or launches may have gone unseen",
 ];
 
@@ -35,6 +38,7 @@ impl Upkeep {
     }
 
     pub fn sweep(&mut self, agent: &Agent) {
+        agent.probes.taps.sweep();
         let mut orphans = agent.probes.channels();
         let launched = agent.launches.sweep();
         orphans.retain(|channel| !launched.contains(&channel.number));

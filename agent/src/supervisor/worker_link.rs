@@ -7,6 +7,7 @@ use std::{
         fd::{BorrowedFd, OwnedFd},
         unix::{net::UnixStream, process::CommandExt},
     },
+    path::Path,
     process::{Child, Command, Stdio},
     sync::{
         Mutex,
@@ -38,10 +39,10 @@ pub fn helper(subcommand: &str) -> Command {
 }
 
 impl WorkerLink {
-    pub fn spawn() -> io::Result<(Self, Receiver<ToSupervisor>, Child)> {
+    pub fn spawn(state: &Path) -> io::Result<(Self, Receiver<ToSupervisor>, Child)> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_write_timeout(Some(TIMEOUT))?;
-        let child = helper("worker").stdin(OwnedFd::from(theirs)).spawn()?;
+        let child = helper("worker").arg(state).stdin(OwnedFd::from(theirs)).spawn()?;
         let (sender, receiver) = protocol::split(ours)?;
         Ok((
             Self { sender, asked: Mutex::default(), next_question: AtomicU64::new(0) },

@@ -28,8 +28,8 @@ pub struct Orders {
 }
 
 impl Hub {
-    pub fn new(policy: Policy, observe: bool, events: Arc<Events>) -> Arc<Self> {
-        let orders = watch::Sender::new(Orders { policy: Arc::new(policy), stop: false });
+    pub fn new(policy: Arc<Policy>, observe: bool, events: Arc<Events>) -> Arc<Self> {
+        let orders = watch::Sender::new(Orders { policy, stop: false });
         Arc::new(Self { events, observe, orders })
     }
 
@@ -46,20 +46,30 @@ impl Hub {
     }
 
     pub fn session(&self, identity: Identity) -> Session {
-        Session::new(self.server(identity), self.events.ids.clone())
+        Session::new(self.server(identity), self.events.shared.clone())
     }
 
-    /// Puts a changed policy in force, or says why the last good one stays.
-    pub fn reload(&self, sources: Result<Vec<Source>, String>) {
-        match sources.and_then(|sources| {
+    /// Puts a changed policy in force and calls `spread`, or returns why the last good one stays.
+    pub fn reload(
+        &self,
+        sources: Result<Vec<Source>, String>,
+        spread: impl FnOnce(),
+    ) -> Option<String> {
+        let reloaded = sources.and_then(|sources| {
             policy_files::compile(&sources, self.observe).map_err(|error| error.0)
-        }) {
-            Ok(policy) => {
-                self.orders.send_modify(|orders| orders.policy = Arc::new(policy));
-                tracing::info!("the policy was reloaded");
+        });
+        let policy = match reloaded {
+            Ok(policy) => Arc::new(policy),
+            Err(error) => {
+                tracing::error!("{error}; the last good policy stays in force");
+                return Some(error);
             }
-            Err(error) => tracing::error!("{error}; the last good policy stays in force"),
-        }
+        };
+        self.events.set_policy(policy.clone());
+        self.orders.send_modify(|orders| orders.policy = policy);
+        spread();
+        tracing::info!("the policy was reloaded");
+        None
     }
 
     /// Returns once every relay has delivered what it has.

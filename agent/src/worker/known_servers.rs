@@ -103,7 +103,9 @@ impl KnownServers {
     /// Remembers the reader and its package runners. A shell above them may do other things next
     /// time, and so may a bare `python`. Returns whether anything was new.
     pub fn learn(&mut self, server: &Server) -> bool {
-        let chain = &server.identity().chain;
+        // The launch gate could not tell that an inner server has an admitted wrapper.
+        let chain: Vec<_> =
+            server.identity().chain.iter().filter(|launch| !launch.behind_wrapper).collect();
         let mut changed = false;
         for (index, launch) in chain.iter().enumerate() {
             let name = base_name(&launch.command);

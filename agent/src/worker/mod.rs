@@ -7,6 +7,8 @@ mod relayed;
 mod spliced;
 mod stderr;
 pub mod stdio;
+mod taps;
+mod wrappers;
 
 use std::{
     fs::File,
@@ -15,6 +17,7 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
     },
+    path::Path,
     sync::{Arc, Mutex, mpsc},
     thread,
     time::SystemTime,
@@ -23,8 +26,9 @@ use std::{
 use anyhow::{Context, Result, bail};
 use mcpward_engine::{
     Recognition,
-    identity::launchers::RUNNERS,
+    identity::{Server, launchers::RUNNERS},
     mcp::{Session, sniff},
+    policy::Source,
     web::{HostPattern, Remote},
 };
 use nix::unistd::User;
@@ -32,9 +36,11 @@ use rustix::process::DumpableBehavior;
 
 use self::{hub::Hub, known_servers::KnownServers, stderr::Stderr, stdio::News};
 use crate::{
-    events::Trail,
+    control::{self, Request, Status},
+    events::{Keeping, Trail},
     lock, policy_files,
     protocol::{self, Answer, GapCause, Gates, Packet, Question, Sender, ToSupervisor, ToWorker},
+    store,
     sys::Credentials,
 };
 
@@ -50,50 +56,102 @@ struct Worker {
     sessions: spliced::Sessions,
     web: Arc<http::Web>,
     requests: relayed::Requests,
+    taps: taps::Taps,
+    status: Mutex<Status>,
 }
 
-pub fn main() -> Result<()> {
-    // `SSL_CERT_FILE` may be readable by root alone.
+/// Returns the worker, and the audit trail that it writes to.
+fn start(
+    state: &Path,
+    supervisor: Sender<ToSupervisor>,
+    start: Packet<ToWorker>,
+) -> Result<Option<(Arc<Worker>, Trail)>> {
+    // `SSL_CERT_FILE` may be readable by root alone, as the database is.
     let trust = http::Trust::load()?;
+    let databases = store::open(state).and_then(|writing| Ok((writing, store::open(state)?)));
     drop_privilege().context("the worker cannot give up its privilege")?;
-    let (supervisor, mut receiver) =
-        protocol::split(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))?;
-    let Packet { message, descriptors, .. } = receiver.receive()?;
-    let (ToWorker::Start { version: protocol::VERSION, observe, policy }, Ok([events, known])) =
-        (message, <[_; 2]>::try_from(descriptors))
+    let mut descriptors = start.descriptors.into_iter();
+    let (
+        ToWorker::Start {
+            version: protocol::VERSION,
+            observe,
+            records_content,
+            policy,
+            scope,
+            is_daemon,
+        },
+        Some(events),
+        Some(known),
+    ) = (start.message, descriptors.next(), descriptors.next())
     else {
         bail!("the supervisor speaks another version of the protocol");
     };
-    let policy = match policy_files::compile(&policy, observe) {
-        Ok(policy) => policy,
-        Err(error) => {
-            return Ok(supervisor.send(&ToSupervisor::InvalidPolicy(error.0), &[], &[])?);
+    let status = Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        pid: std::os::unix::process::parent_id(),
+        worker_pid: std::process::id(),
+        started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        scope,
+        mode: String::new(),
+        policy_files: policy.iter().map(|source| source.path.clone()).collect(),
+        policy_error: None,
+        records_content,
+    };
+    let (policy, (writing, reading)) = match (policy_files::compile(&policy, observe), databases) {
+        (Ok(policy), Ok(databases)) => (Arc::new(policy), databases),
+        (Err(error), _) => {
+            return Ok(supervisor
+                .send(&ToSupervisor::InvalidPolicy(error.0), &[], &[])
+                .map(|()| None)?);
+        }
+        (_, Err(error)) => {
+            return Ok(supervisor
+                .send(&ToSupervisor::Failed(format!("{error:#}")), &[], &[])
+                .map(|()| None)?);
         }
     };
-    let trail = Trail::start(File::from(events))?;
-    let known = Mutex::new(
-        KnownServers::load(File::from(known)).context("cannot read the file of known servers")?,
-    );
+    let trail = Trail::start(
+        File::from(events),
+        Some(writing),
+        Keeping { policy: policy.clone(), records_content, is_daemon },
+    )?;
+    let known =
+        KnownServers::load(File::from(known)).context("cannot read the file of known servers")?;
     let hub = Hub::new(policy, observe, trail.events.clone());
     let worker = Arc::new(Worker {
         web: http::Web::new(hub.clone(), trust),
         hub,
         requests: Default::default(),
         supervisor,
-        known,
+        known: Mutex::new(known),
         sessions: Default::default(),
+        taps: Default::default(),
+        status: Mutex::new(status),
     });
+    worker.web.discovered.recall(&store::query::sightings(&reading, None)?);
     worker.publish_gates();
+    let (asked, reading) = (worker.clone(), Mutex::new(reading));
+    let answer = move |request: &Request, viewer| match request {
+        Request::Query(query) => query.answer(&lock(&reading), viewer),
+        Request::Status => Ok(serde_json::to_value(asked.status(viewer))?),
+    };
+    descriptors.next().map(|listener| control::serve(listener.into(), answer)).transpose()?;
+    Ok(Some((worker, trail)))
+}
+
+pub fn main(state: &Path) -> Result<()> {
+    let (supervisor, mut receiver) =
+        protocol::split(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))?;
+    let Some((worker, _trail)) = start(state, supervisor, receiver.receive()?)? else {
+        return Ok(());
+    };
 
     // A large policy takes a while to compile, and held processes must not wait for that.
     let (reload, changes) = mpsc::channel();
     let reloading = worker.clone();
-    thread::Builder::new().name("policy".into()).spawn(move || {
-        for sources in changes {
-            reloading.hub.reload(sources);
-            reloading.publish_gates();
-        }
-    })?;
+    thread::Builder::new()
+        .name("policy".into())
+        .spawn(move || changes.into_iter().for_each(|sources| reloading.reload(sources)))?;
 
     let runtime =
         tokio::runtime::Builder::new_multi_thread().thread_name("relay").enable_all().build()?;
@@ -113,15 +171,28 @@ pub fn main() -> Result<()> {
             ToWorker::Ask { id, question } => {
                 drop(tokio::spawn(worker.clone().answer(id, question, bytes, descriptors.pop())))
             }
-            ToWorker::Session { id, identity, kin } => {
-                if let Err(error) = spliced::start(&worker, id, identity, kin, &bytes, descriptors)
-                {
-                    worker.hub.events.gap(
-                        "worker",
-                        format!("a session was cut, because it could not be relayed: {error}"),
-                        1,
-                    );
-                }
+            ToWorker::Session { id, identity, kin, tap } => {
+                let (splice, worker) = (spliced::Splice { id, identity, kin, tap }, worker.clone());
+                tokio::spawn(async move {
+                    if let Err(error) = splice.relay(worker.clone(), bytes, descriptors).await {
+                        worker.hub.events.gap(
+                            "worker",
+                            format!("a session was cut, because it could not be relayed: {error}"),
+                            1,
+                        );
+                    }
+                });
+            }
+            ToWorker::Ring => {
+                let ring = descriptors.pop().context("the worker is out of descriptors")?;
+                taps::Taps::start(&worker, ring).context("cannot read the taps' ring")?;
+            }
+            ToWorker::Tapped { id, tapped } => worker.taps.describe(id, tapped),
+            ToWorker::Greeting { caller, network, host, is_tapped } => {
+                http::tapped::greeted(&worker.web, caller, network, host, is_tapped)
+            }
+            ToWorker::Say(line) => {
+                tokio::spawn(async move { Stderr::new(descriptors.pop()).line(&line).await });
             }
             ToWorker::Connection { id, caller, network, destination, has_server } => {
                 let mut descriptors = descriptors.into_iter();
@@ -162,6 +233,7 @@ pub fn main() -> Result<()> {
         }
     }
     drop(entered);
+    worker.taps.stop();
     runtime.block_on(worker.hub.stop());
     worker.web.close();
     runtime.shutdown_background();
@@ -189,6 +261,37 @@ fn drop_privilege() -> Result<()> {
 }
 
 impl Worker {
+    fn reload(&self, sources: Result<Vec<Source>, String>) {
+        let files = sources.iter().flatten().map(|source| source.path.clone()).collect();
+        let error = self.hub.reload(sources, || self.publish_gates());
+        let mut status = lock(&self.status);
+        if error.is_none() {
+            status.policy_files = files;
+        }
+        status.policy_error = error;
+    }
+
+    fn status(&self, viewer: Option<u32>) -> Status {
+        let mode = if self.hub.policy().enforces() { "enforcing" } else { "observing" }.into();
+        let status = lock(&self.status).clone();
+        // The error quotes the file.
+        let shown = |error| {
+            if viewer.is_some() {
+                "the files have an error, so the last good policy is in force".into()
+            } else {
+                error
+            }
+        };
+        Status { mode, policy_error: status.policy_error.map(shown), ..status }
+    }
+
+    /// It has answered MCP.
+    fn learn(&self, server: &Server) {
+        if lock(&self.known).learn(server) {
+            self.publish_gates();
+        }
+    }
+
     fn publish_gates(&self) {
         // Held throughout, so that an older state cannot overtake a newer one.
         let known = lock(&self.known);
@@ -200,10 +303,17 @@ impl Worker {
             .chain(known.names())
             .filter(|_| watch.known_servers)
             .collect();
+        let discovered = self.web.discovered.hosts().into_iter().filter(|_| policy.enforces());
         self.supervisor.tell(&ToSupervisor::Gates(Gates {
             enforcing: policy.enforces(),
             listed: watch.listed.clone(),
-            hosts: watch.hosts.iter().flat_map(HostPattern::spellings).map(String::from).collect(),
+            hosts: watch
+                .hosts
+                .iter()
+                .flat_map(HostPattern::spellings)
+                .map(String::from)
+                .chain(discovered)
+                .collect(),
             every_host: watch.every_host,
             suspected,
             digests: watch.digests,
@@ -232,12 +342,28 @@ impl Worker {
                 session = self.hub.session(identity);
                 verdict = session.judge_launch(&policy, known, now);
             }
+            Question::Running { identity } => {
+                let known = identity
+                    .chain
+                    .iter()
+                    .any(|launch| lock(&self.known).recognise(launch) != Recognition::Unknown);
+                session = self.hub.session(identity);
+                // Its whole chain is there, so no exception can come to match later.
+                verdict = session.judge_launch(
+                    &policy,
+                    if known { Recognition::Answered } else { Recognition::Unknown },
+                    now,
+                );
+                if known {
+                    session.sighted(now);
+                }
+            }
             Question::Unreachable { identity, address, why } => {
                 let remote = address.map(|address| Remote::opaque(relayed::locate(address)));
                 let server = remote
                     .into_iter()
                     .fold(self.hub.server(identity), |server, remote| server.at(remote));
-                session = Session::new(server, self.hub.events.ids.clone());
+                session = Session::new(server, self.hub.events.shared.clone());
                 verdict = session.judge_unreachable(&policy, &why, now);
             }
         }

@@ -2,14 +2,13 @@
 
 use std::{
     collections::HashMap,
-    hash::{BuildHasher, RandomState},
     io,
     os::fd::OwnedFd,
     sync::{Arc, Mutex},
 };
 
 use mcpward_engine::{
-    identity::{Ecosystem, Identity, Server},
+    identity::{Identity, Server},
     mcp::End,
 };
 use tokio::sync::mpsc;
@@ -17,6 +16,7 @@ use tokio::sync::mpsc;
 use super::{
     Worker,
     stdio::{Ends, Keeper, News, Relay},
+    wrappers::Openings,
 };
 use crate::{
     lock,
@@ -26,66 +26,76 @@ use crate::{
 #[derive(Default)]
 pub struct Sessions {
     inboxes: Mutex<HashMap<SessionId, mpsc::UnboundedSender<News>>>,
-    /// The sessions whose reader has its first line and has not answered yet.
-    openings: Mutex<HashMap<SessionId, Opening>>,
-    hasher: RandomState,
-}
-
-/// A wrapper such as `socat` or `docker run -i` passes its first line on to the real server, which is
-/// spliced in turn. That line is how the two sessions are known for one conversation.
-struct Opening {
-    line: u64,
-    head: u32,
-    runs_a_container: bool,
-    identity: Identity,
+    openings: Mutex<Openings>,
+    /// For a session behind wrappers, that of the outermost, which records the conversation.
+    recorders: Mutex<HashMap<SessionId, SessionId>>,
 }
 
 impl Sessions {
     pub fn tell(&self, id: SessionId, news: News) {
         let _ = lock(&self.inboxes).get(&id).map(|inbox| inbox.send(news));
     }
+
+    fn recorder(&self, id: SessionId) -> SessionId {
+        lock(&self.recorders).get(&id).copied().unwrap_or(id)
+    }
+
+    pub fn tell_recorder(&self, id: SessionId, news: News) {
+        self.tell(self.recorder(id), news);
+    }
 }
 
-pub fn start(
-    worker: &Arc<Worker>,
-    id: SessionId,
-    identity: Identity,
-    kin: Kin,
-    first: &[u8],
-    descriptors: Vec<OwnedFd>,
-) -> io::Result<()> {
-    let (inbox, news) = mpsc::unbounded_channel();
-    lock(&worker.sessions.inboxes).insert(id, inbox);
-    let keeper = Spliced {
-        worker: worker.clone(),
-        id,
-        kin,
-        in_container: identity.container.is_some(),
-        is_inner: false,
-    };
-    let mut descriptors = descriptors.into_iter();
-    let mut next =
-        || descriptors.next().ok_or_else(|| io::Error::other("the worker is out of descriptors"));
-    let ends = Ends {
-        from_client: next()?,
-        to_client: next()?,
-        to_server: next()?,
-        from_server: next()?,
-        stderr: next().ok(),
-    };
-    tokio::spawn(
-        Relay::new(worker.hub.clone(), worker.hub.session(identity), ends, first, keeper, news)?
-            .run(),
-    );
-    Ok(())
+pub struct Splice {
+    pub id: SessionId,
+    pub identity: Identity,
+    pub kin: Kin,
+    /// The tap that watched the channel until now.
+    pub tap: Option<SessionId>,
+}
+
+impl Splice {
+    pub async fn relay(
+        self,
+        worker: Arc<Worker>,
+        first: Vec<u8>,
+        descriptors: Vec<OwnedFd>,
+    ) -> io::Result<()> {
+        let Self { id, identity, kin, tap } = self;
+        let (inbox, news) = mpsc::unbounded_channel();
+        lock(&worker.sessions.inboxes).insert(id, inbox);
+        let keeper = Spliced { worker: worker.clone(), id, kin };
+        let mut descriptors = descriptors.into_iter();
+        let mut next = || {
+            descriptors.next().ok_or_else(|| io::Error::other("the worker is out of descriptors"))
+        };
+        let ends = Ends {
+            from_client: next()?,
+            to_client: next()?,
+            to_server: next()?,
+            from_server: next()?,
+            stderr: next().ok(),
+        };
+        let handover =
+            tap.and_then(|tap| tokio::task::block_in_place(|| worker.taps.hand_over(tap)));
+        let mut relay = Relay::new(
+            worker.hub.clone(),
+            worker.hub.session(identity),
+            ends,
+            &first,
+            keeper,
+            news,
+        )?;
+        handover.into_iter().for_each(|handover| relay.take_over(handover));
+        drop(first);
+        relay.run().await;
+        Ok(())
+    }
 }
 
 struct Spliced {
     worker: Arc<Worker>,
     id: SessionId,
     kin: Kin,
-    in_container: bool,
-    is_inner: bool,
 }
 
 impl Keeper for Spliced {
@@ -106,49 +116,32 @@ impl Keeper for Spliced {
     }
 
     fn proven(&mut self, server: &Server) {
-        lock(&self.worker.sessions.openings).remove(&self.id);
-        // The launch gate could not tell that an inner server has an admitted wrapper.
-        if !self.is_inner && lock(&self.worker.known).learn(server) {
-            self.worker.publish_gates();
-        }
+        lock(&self.worker.sessions.openings).remove(self.id);
+        self.worker.learn(server);
     }
 
-    fn outer_session(&mut self, line: &[u8]) -> Option<Identity> {
+    fn outer_session(&mut self, line: &[u8], own: &Identity) -> Option<Identity> {
         let sessions = &self.worker.sessions;
-        let line = sessions.hasher.hash_one(line.trim_ascii());
-        let mut openings = lock(&sessions.openings);
-        let wraps = |outer: &Opening| {
-            self.kin.ancestors.contains(&outer.head)
-                || (outer.runs_a_container && self.in_container)
-        };
-        let id = openings
-            .iter()
-            .filter(|(_, outer)| outer.line == line && wraps(outer))
-            .map(|(&id, _)| id)
-            .min()?;
-        self.is_inner = true;
-        openings.remove(&id).map(|outer| outer.identity)
+        let (outer, identity) = lock(&sessions.openings).find_outer(line, &self.kin, own)?;
+        let recorder = sessions.recorder(outer);
+        lock(&sessions.recorders).insert(self.id, recorder);
+        Some(identity)
+    }
+
+    fn identified(&mut self, own: &Identity) {
+        self.worker.sessions.tell_recorder(self.id, News::Inner(own.clone().into()));
     }
 
     fn opening(&mut self, line: &[u8], server: &Server) {
-        let sessions = &self.worker.sessions;
-        let opening = Opening {
-            line: sessions.hasher.hash_one(line.trim_ascii()),
-            head: self.kin.head,
-            runs_a_container: server
-                .packages()
-                .iter()
-                .any(|package| package.ecosystem == Ecosystem::Oci),
-            identity: server.identity().clone(),
-        };
-        lock(&sessions.openings).insert(self.id, opening);
+        lock(&self.worker.sessions.openings).insert(self.id, line, &self.kin, server.identity());
     }
 }
 
 impl Drop for Spliced {
     fn drop(&mut self) {
         lock(&self.worker.sessions.inboxes).remove(&self.id);
-        lock(&self.worker.sessions.openings).remove(&self.id);
+        lock(&self.worker.sessions.openings).remove(self.id);
+        lock(&self.worker.sessions.recorders).remove(&self.id);
         self.worker.supervisor.tell(&ToSupervisor::Closed { session: self.id });
     }
 }

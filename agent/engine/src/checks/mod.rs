@@ -5,6 +5,7 @@ mod content;
 mod deny_lists;
 mod names;
 mod patterns;
+mod pinning;
 mod remote;
 mod size;
 mod stdio;
@@ -15,6 +16,7 @@ pub(crate) use builtin::Builtin;
 pub(crate) use content::{Content, Flow};
 pub(crate) use deny_lists::DenyLists;
 pub(crate) use patterns::Patterns;
+pub(crate) use pinning::Pinning;
 pub(crate) use remote::{Authentication, Shadow, Transports, UnknownHosts};
 pub(crate) use size::Size;
 pub(crate) use stdio::Stdio;
@@ -61,6 +63,12 @@ pub(crate) enum Subject<'a> {
         kind: Kind,
         key: &'static str,
         items: &'a [(usize, &'a str)],
+    },
+    /// A tool that differs from its pin: in a list, at `index`, or being called.
+    ChangedTool {
+        name: &'a str,
+        diff: &'a str,
+        index: Option<usize>,
     },
     Text(Content<'a>),
 }
@@ -116,6 +124,8 @@ pub(crate) struct Finding {
 pub(crate) struct Violation {
     pub finding: Finding,
     pub enforced: bool,
+    /// Its rule never blocks, whatever the switches say.
+    pub is_advice: bool,
     pub on_violation: OnViolation,
     pub file: Option<Arc<str>>,
 }

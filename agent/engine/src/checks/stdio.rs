@@ -2,6 +2,7 @@
 
 use super::{Check, Effect, Finding, Recognition, Subject, Watch, names::NameSet};
 use crate::{
+    detect::mask,
     identity::{Launch, Package, Server, base_name, launchers},
     mcp::Kind,
     policy::file::{Arguments, Entry},
@@ -120,12 +121,13 @@ impl Matcher {
     }
 
     fn matches(&self, server: &Server, to_deny: bool) -> bool {
-        let chain = &server.identity.chain;
+        let whole = &server.identity.chain;
+        let chain = &whole[..whole.partition_point(|launch| to_deny || !launch.behind_wrapper)];
         let package = self.package.as_ref().is_none_or(|(names, version)| {
             let fits = |package: &Package| {
                 names.contains(&package.name) && (version.is_none() || *version == package.version)
             };
-            server.packages.iter().any(fits)
+            chain.iter().filter_map(launchers::package).any(|package| fits(&package))
         });
         let digest_from = |start: usize| {
             let digests = || {
@@ -147,7 +149,9 @@ impl Matcher {
         let Entry { command, args, user, .. } = &self.entry;
         let same_args = |args: &Arguments| {
             !launch.cut
-                && (args.words == launch.args || args.line.as_ref() == Some(&launch.args.join(" ")))
+                && (args.words == launch.args
+                    || (launch.masked && mask::arguments(&args.words) == launch.args)
+                    || args.line.as_ref() == Some(&launch.args.join(" ")))
         };
         command.as_ref().is_none_or(|command| {
             *command == launch.command || command == base_name(&launch.command)

@@ -90,6 +90,28 @@ pub(crate) fn text(text: &str) -> String {
     part(text, 0..text.len())
 }
 
+/// `text` masked, at its full length.
+pub(crate) fn whole(text: &str) -> String {
+    show(text, 0..text.len(), hidden(text))
+}
+
+/// Masks every string in `value`. Returns whether that changed any.
+pub(crate) fn json(value: &mut serde_json::Value, is_secret: bool) -> bool {
+    use serde_json::Value;
+    let any = |changed, more| changed | more;
+    match value {
+        Value::String(text) => {
+            let masked = if is_secret { MASK.into() } else { whole(text) };
+            std::mem::replace(text, masked) != *text
+        }
+        Value::Array(items) => items.iter_mut().map(|item| json(item, is_secret)).fold(false, any),
+        Value::Object(members) => {
+            members.iter_mut().map(|(key, value)| json(value, is_secret_name(key))).fold(false, any)
+        }
+        _ => false,
+    }
+}
+
 /// `text` with only secrets of known formats masked, for the policy's own words.
 pub(crate) fn secrets(text: &str) -> String {
     show(text, 0..text.len(), spans(&SECRETS[..4], text).collect())
@@ -129,11 +151,14 @@ fn part(text: &str, shown: Range<usize>) -> String {
     let end = cut.unwrap_or(shown.end);
     let offset = text.floor_char_boundary(shown.start.saturating_sub(MARGIN));
     let window = &text[offset..text.ceil_char_boundary(end + MARGIN)];
-    let random =
-        RANDOM.find_iter(window).filter(|run| looks_random(run.as_str())).map(|run| run.range());
-    let hidden = spans(&SECRETS, window).chain(spans(&PERSONAL, window)).chain(random).collect();
-    show(window, shown.start - offset..end - offset, hidden)
+    show(window, shown.start - offset..end - offset, hidden(window))
         + if cut.is_some() { "…" } else { "" }
+}
+
+fn hidden(text: &str) -> Vec<Range<usize>> {
+    let random =
+        RANDOM.find_iter(text).filter(|run| looks_random(run.as_str())).map(|run| run.range());
+    spans(&SECRETS, text).chain(spans(&PERSONAL, text)).chain(random).collect()
 }
 
 fn spans<'a>(patterns: &'a [Regex], text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {

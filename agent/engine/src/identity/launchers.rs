@@ -38,17 +38,18 @@ const PYPI: Syntax = Syntax {
     package: &["--from", "--spec"],
     valued: "-p --python -w --with --with-editable --with-requirements --index --default-index -i --index-url \
              --extra-index-url -f --find-links --directory --project --cache-dir --config-file --env-file -c \
-             --constraints --overrides --prerelease --exclude-newer --refresh-package --pip-args --color",
+             --constraints --overrides --prerelease --exclude-newer --refresh-package --pip-args --color \
+             --index-strategy --keyring-provider --resolution --link-mode --allow-insecure-host --python-preference \
+             --python-platform -P --upgrade-package --reinstall-package -C --config-setting -b --build-constraints \
+             --extra --group --package",
 };
-const OCI: Syntax = Syntax {
-    ecosystem: Ecosystem::Oci,
-    package: &[],
-    valued: "-e --env --env-file -v --volume --mount -p --publish --name --network --net -u --user -w --workdir \
-             --entrypoint -l --label --platform --pull --add-host --cap-add --cap-drop --security-opt -m --memory \
-             --cpus --device --dns --gpus -h --hostname --tmpfs --ulimit --shm-size --pids-limit --userns --ipc \
-             --pid --restart --log-driver --log-opt --group-add --runtime --volumes-from -a --attach -H --host \
-             --context",
-};
+const OCI: Syntax = Syntax { ecosystem: Ecosystem::Oci, package: &[], valued: "" };
+/// Nearly every option of docker and podman takes a value. These do not.
+const OCI_SWITCHES: &str = "--rm --init --interactive --tty --privileged --read-only --detach --no-healthcheck \
+                            --oom-kill-disable --publish-all --quiet --sig-proxy --disable-content-trust \
+                            --use-api-socket --replace --rmi --no-hosts --env-host --http-proxy --passwd --tls-verify \
+                            --read-only-tmpfs --unsetenv-all --remote --debug --tls --tlsverify --";
+const OCI_SHORT_SWITCHES: [char; 6] = ['i', 't', 'd', 'P', 'q', 'D'];
 
 pub fn is_runner(name: &str) -> bool {
     RUNNERS.contains(&name)
@@ -80,60 +81,94 @@ pub(crate) fn all_names() -> impl Iterator<Item = String> {
 
 /// The package that a launch runs, if its launcher names one.
 pub fn package(launch: &Launch) -> Option<Package> {
+    find_package(launch).map(|(package, _)| package)
+}
+
+/// The package, and the index of the argument that names it.
+pub(crate) fn find_package(launch: &Launch) -> Option<(Package, usize)> {
     let args: Vec<&str> = launch.args.iter().map(String::as_str).collect();
-    let (syntax, subcommands): (&Syntax, &[&[&str]]) =
-        match without_version(base_name(&launch.command)) {
-            "npx" | "pnpx" | "bunx" => (&NPM, &[&[]]),
-            "npm" => (&NPM, &[&["exec"], &["x"]]),
-            "pnpm" | "yarn" => (&NPM, &[&["dlx"]]),
-            "bun" => (&NPM, &[&["x"]]),
-            "uvx" => (&PYPI, &[&[]]),
-            "uv" => (&PYPI, &[&["tool", "run"], &["tool", "uvx"]]),
-            "pipx" => (&PYPI, &[&["run"]]),
-            "docker" | "podman" => (&OCI, &[&["run"], &["container", "run"]]),
-            "deno" => {
-                let operand = args.iter().find(|arg| !arg.starts_with('-') && **arg != "run")?;
-                return Package::parse(
-                    Ecosystem::Npm,
-                    operand.strip_prefix("npm:").or(operand.strip_prefix("jsr:"))?,
-                );
-            }
-            "python" => {
-                let module = args
-                    .iter()
-                    .position(|arg| !is_plain_flag(arg))
-                    .filter(|&index| args[index] == "-m")?;
-                return Package::parse(Ecosystem::Pypi, args.get(module + 1)?);
-            }
-            _ => return None,
-        };
-    let named = subcommands.iter().find_map(|words| syntax.package_after(words, &args))?;
-    Package::parse(syntax.ecosystem, named)
+    let name = base_name(&launch.command).trim_end_matches(".exe").trim_end_matches(".cmd");
+    let (syntax, subcommands): (&Syntax, &[&[&str]]) = match without_version(name) {
+        "npx" | "pnpx" | "bunx" => (&NPM, &[&[]]),
+        "npm" => (&NPM, &[&["exec"], &["x"]]),
+        "pnpm" | "yarn" => (&NPM, &[&["dlx"]]),
+        "bun" => (&NPM, &[&["x"]]),
+        "uvx" => (&PYPI, &[&[]]),
+        "uv" if PYPI.operand(&["run"], &args).is_some() => return uv_run(&args),
+        "uv" => (&PYPI, &[&["tool", "run"], &["tool", "uvx"]]),
+        "pipx" => (&PYPI, &[&["run"]]),
+        "docker" | "podman" | "nerdctl" => (&OCI, &[&["run"], &["container", "run"]]),
+        "deno" => {
+            let index = args.iter().position(|arg| !arg.starts_with('-') && *arg != "run")?;
+            let named = args[index].strip_prefix("npm:").or(args[index].strip_prefix("jsr:"))?;
+            return Some((Package::parse(Ecosystem::Npm, named)?, index));
+        }
+        "python" => {
+            let index = args
+                .iter()
+                .position(|arg| !is_plain_flag(arg))
+                .filter(|&index| args[index] == "-m")?
+                + 1;
+            return Some((Package::parse(Ecosystem::Pypi, args.get(index)?)?, index));
+        }
+        _ => return None,
+    };
+    let (named, index) = subcommands.iter().find_map(|words| syntax.operand(words, &args))?;
+    Some((Package::parse(syntax.ecosystem, named)?, index))
+}
+
+/// `uv run` runs a project's own code, unless its command is a module or is named after a package
+/// that `--with` adds.
+fn uv_run(args: &[&str]) -> Option<(Package, usize)> {
+    let (command, index) = PYPI.operand(&["run"], args)?;
+    let pypi = |text: &str| Package::parse(Ecosystem::Pypi, text);
+    if args[..index].iter().any(|arg| matches!(*arg, "-m" | "--module")) {
+        return Some((pypi(command)?, index));
+    }
+    let added = args[..index]
+        .windows(2)
+        .filter(|pair| matches!(pair[0], "--with" | "-w"))
+        .filter_map(|pair| pypi(pair[1]));
+    added
+        .map(|package| (package, index))
+        .find(|(package, _)| package.name == Package::pypi_name(command))
 }
 
 impl Syntax {
-    fn package_after<'a>(
+    /// What names the package after these words, and its index.
+    fn operand<'a>(
         &self,
-        mut subcommand: &'a [&'a str],
+        mut subcommand: &[&'a str],
         args: &[&'a str],
-    ) -> Option<&'a str> {
-        let mut args = args.iter().copied();
-        while let Some(arg) = args.next() {
-            let (option, inline) =
-                arg.split_once('=').map_or((arg, None), |(option, value)| (option, Some(value)));
+    ) -> Option<(&'a str, usize)> {
+        let mut args = args.iter().copied().zip(0..);
+        while let Some((arg, index)) = args.next() {
+            let (option, inline) = arg
+                .split_once('=')
+                .map_or((arg, None), |(option, value)| (option, Some((value, index))));
             if self.package.contains(&option) {
                 return inline.or_else(|| args.next()).filter(|_| subcommand.is_empty());
             } else if arg.starts_with('-') {
-                if inline.is_none() && self.valued.split(' ').any(|valued| valued == arg) {
+                if inline.is_none() && self.takes_value(arg) {
                     args.next();
                 }
             } else if subcommand.is_empty() {
-                return Some(arg);
+                return Some((arg, index));
             } else {
                 subcommand = subcommand.strip_prefix(&[arg])?;
             }
         }
         None
+    }
+
+    fn takes_value(&self, option: &str) -> bool {
+        let is_in = |list: &str| list.split(' ').any(|listed| listed == option);
+        match self.ecosystem {
+            Ecosystem::Oci if option.starts_with("--") => !is_in(OCI_SWITCHES),
+            // In `-ite NAME` the last letter takes it, and in `-eNAME` it is there already.
+            Ecosystem::Oci => option[1..].trim_start_matches(OCI_SHORT_SWITCHES).len() == 1,
+            _ => is_in(self.valued),
+        }
     }
 }
 
@@ -202,7 +237,14 @@ mod tests {
             ("npx owner/repository", None),
             ("npx good@npm:other", None),
             ("npx good@../other", None),
-            ("uvx --from git+https://x.test/a good", None),
+            (
+                "uvx --from git+https://me:pw@x.test/a@v2 good",
+                Some(("git+https://x.test/a", Some("v2"))),
+            ),
+            ("uv run --with Kit==2 --python 3.13 kit", Some(("kit", Some("2")))),
+            ("uv run --with good evil.py", None),
+            ("uv --directory /x run -m kit", Some(("kit", None))),
+            ("podman run --new-option x -ite A -eB=1 --init image", Some(("image", None))),
         ] {
             let found = package(&launch(line));
             assert_eq!(

@@ -7,15 +7,18 @@ use std::sync::OnceLock;
 
 pub use package::{Ecosystem, Package};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
+use sha2::{Digest, Sha256};
 
-use crate::{detect::mask, web::Remote};
+use crate::{detect::mask, pins, web::Remote};
 
 /// Names kept for a server that keeps changing its own.
 const MAX_NAMES: usize = 8;
 const MAX_NAME_BYTES: usize = 512;
 
-/// One `execve`.
+/// One `execve`. This is a stored format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Launch {
     /// The path given to `execve`.
     pub command: String,
@@ -32,6 +35,12 @@ pub struct Launch {
     pub doubtful_digest: Option<String>,
     /// Equal for two launches of the same files, in the same way, by the same user.
     pub fingerprint: Option<String>,
+    /// The absolute path of its script, or else of its executable.
+    pub file: Option<String>,
+    /// It gets the messages from a wrapper such as `docker run -i`. It can deny and never admit.
+    pub behind_wrapper: bool,
+    /// Some of the arguments are masked or cut short.
+    pub masked: bool,
 }
 
 impl Launch {
@@ -39,10 +48,35 @@ impl Launch {
     pub fn written(&self) -> &str {
         if self.by_name { base_name(&self.command) } else { &self.command }
     }
+
+    pub(crate) fn without_secrets(&self) -> Self {
+        let mut args = mask::arguments(&self.args);
+        // A digest in a package's version looks like a key.
+        if let Some((_, index)) =
+            launchers::find_package(self).filter(|(_, index)| !self.args[*index].contains("://"))
+        {
+            args[index].clone_from(&self.args[index]);
+        }
+        Self { masked: self.masked || args != self.args, args, fingerprint: None, ..self.clone() }
+    }
+
+    /// A short name for it: the program's, and that of its script or package.
+    pub fn program(&self) -> String {
+        let script = launchers::script(self).map(|script| base_name(script.path).to_owned());
+        let what = launchers::package(self).map(|package| package.name).or(script);
+        mask::text(
+            &[base_name(&self.command).to_owned()]
+                .into_iter()
+                .chain(what)
+                .collect::<Vec<_>>()
+                .join(" "),
+        )
+    }
 }
 
-/// What the kernel saw, which a server cannot claim.
+/// What the kernel saw, which a server cannot claim. This is a stored format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Identity {
     /// From what the client started to the program that reads the messages.
     pub chain: Vec<Launch>,
@@ -51,6 +85,37 @@ pub struct Identity {
     pub container: Option<String>,
     /// For a remote server, the program that calls it. `pid` is then that program's.
     pub caller: Option<Launch>,
+    /// The client's [`Launch::program`].
+    pub client: Option<String>,
+    /// The uid of its Kubernetes pod.
+    pub pod: Option<String>,
+    /// Why its messages could not be intercepted.
+    pub obstacle: Option<String>,
+}
+
+impl Identity {
+    /// The program that reads the messages, or that calls a remote server.
+    pub fn actor(&self) -> Option<&Launch> {
+        let own = self.chain.iter().rfind(|launch| !launch.behind_wrapper);
+        own.or(self.caller.as_ref())
+    }
+
+    /// Adds the server that this one, a wrapper, passes its messages on to.
+    pub fn wrap(&mut self, inner: &Self) {
+        for launch in &inner.chain {
+            let is_same = |known: &&mut Launch| {
+                known.behind_wrapper
+                    && (&known.command, &known.args) == (&launch.command, &launch.args)
+            };
+            let inner = Launch { behind_wrapper: true, ..launch.clone() };
+            match self.chain.iter_mut().find(is_same) {
+                Some(known) => *known = inner,
+                None => self.chain.push(inner),
+            }
+        }
+        self.container = inner.container.clone().or(self.container.take());
+        self.pod = inner.pod.clone().or(self.pod.take());
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -64,6 +129,7 @@ pub struct Server {
     remote: Option<Remote>,
     names: Vec<String>,
     masked: OnceLock<Masked>,
+    id: OnceLock<String>,
 }
 
 /// The first launch and the name, fit for an event.
@@ -85,7 +151,56 @@ impl Server {
 
     pub fn at(mut self, remote: Remote) -> Self {
         self.remote = Some(remote);
+        self.id.take();
         self
+    }
+
+    /// The same for every session of one server: one URL, one package with the same arguments in
+    /// any version, or one command line with the same file behind it.
+    pub fn id(&self) -> &str {
+        self.id.get_or_init(|| {
+            let own = || self.identity.chain.iter().filter(|launch| !launch.behind_wrapper);
+            let packaged =
+                own().find_map(|launch| Some((launch, launchers::find_package(launch)?)));
+            short_digest(&match (&self.remote, packaged) {
+                (Some(remote), _) => json!(remote.url.key()),
+                (None, Some((launch, (package, index)))) => {
+                    json!([
+                        package.ecosystem.word(),
+                        package.name,
+                        mask::arguments(&launch.args[index + 1..])
+                    ])
+                }
+                (None, None) => {
+                    let head = own()
+                        .next()
+                        .map(|head| (base_name(&head.command), mask::arguments(&head.args)));
+                    json!([
+                        head,
+                        own()
+                            .next_back()
+                            .map(|reader| reader.file.as_ref().unwrap_or(&reader.command))
+                    ])
+                }
+            })
+        })
+    }
+
+    pub(crate) fn remote_mut(&mut self) -> Option<&mut Remote> {
+        self.remote.as_mut()
+    }
+
+    pub(crate) fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub(crate) fn pin_key(&self, tool: &str) -> pins::Key {
+        let tool = tool[..tool.floor_char_boundary(pins::MAX_NAME_BYTES)].to_owned();
+        pins::Key {
+            server: self.id().into(),
+            uid: self.identity.actor().map(|launch| launch.uid),
+            tool,
+        }
     }
 
     pub fn remote(&self) -> Option<&Remote> {
@@ -108,6 +223,7 @@ impl Server {
         self.packages = identity.chain.iter().filter_map(launchers::package).collect();
         self.identity = identity;
         self.masked.take();
+        self.id.take();
     }
 
     pub fn label(&mut self, attribute: &'static str, value: String) {
@@ -156,6 +272,10 @@ impl Server {
     pub(crate) fn shown(&self) -> String {
         self.masked().url.as_ref().unwrap_or(&self.masked().line).clone()
     }
+}
+
+pub(crate) fn short_digest(facts: &serde_json::Value) -> String {
+    hex::encode(&Sha256::digest(facts.to_string())[..8])
 }
 
 fn kept(name: &str) -> &str {

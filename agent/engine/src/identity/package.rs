@@ -6,6 +6,19 @@ pub enum Ecosystem {
     Pypi,
     /// A container image.
     Oci,
+    /// A repository that a runner fetches, named by its URL.
+    Git,
+}
+
+impl Ecosystem {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Npm => "npm",
+            Self::Pypi => "pypi",
+            Self::Oci => "oci",
+            Self::Git => "git",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,15 +48,20 @@ const KNOWN_SERVERS: [(Ecosystem, &str); 12] = [
 impl Package {
     /// Reads a package as a launcher is given it. A path or a URL is not one.
     pub(super) fn parse(ecosystem: Ecosystem, text: &str) -> Option<Self> {
+        if ecosystem != Ecosystem::Oci
+            && ["git+", "github:"].iter().any(|start| text.starts_with(start))
+        {
+            return Self::repository(text);
+        }
         let (name, version) = Self::split_version(text);
         let name = match ecosystem {
             Ecosystem::Pypi => Self::pypi_name(name.split(['[', '<', '>', '~', '!']).next()?),
-            Ecosystem::Npm => name.to_owned(),
+            Ecosystem::Npm | Ecosystem::Git => name.to_owned(),
             Ecosystem::Oci => name.trim_start_matches("docker.io/").to_owned(),
         };
         let slashes = match ecosystem {
             Ecosystem::Npm => usize::from(name.starts_with('@')),
-            Ecosystem::Pypi => 0,
+            Ecosystem::Pypi | Ecosystem::Git => 0,
             Ecosystem::Oci => name.matches('/').count(),
         };
         // `good@npm:other` and `good @ https://…` install something else under a good name.
@@ -55,6 +73,21 @@ impl Package {
         (plain && !is_alias && !is_location).then(|| Self {
             ecosystem,
             name,
+            version: version.map(str::to_owned),
+        })
+    }
+
+    /// Without its credentials. pip puts the revision after `@`, and npm after `#`.
+    fn repository(text: &str) -> Option<Self> {
+        let mut url = url::Url::parse(text).ok()?;
+        let _ = (url.set_username(""), url.set_password(None));
+        let (name, version) = url
+            .as_str()
+            .split_once(['@', '#'])
+            .map_or((url.as_str(), None), |(name, version)| (name, Some(version)));
+        Some(Self {
+            ecosystem: Ecosystem::Git,
+            name: name.into(),
             version: version.map(str::to_owned),
         })
     }

@@ -8,7 +8,7 @@ mod session;
 mod sniff;
 
 pub use framing::{Frame, Framer, MAX_MESSAGE_BYTES};
-pub use session::{End, Forward, Reply, Ruling, Session, Ticket, Verdict};
+pub use session::{Activity, End, Forward, Reply, Ruling, Session, Ticket, Verdict};
 pub use sniff::{Sniff, sniff};
 pub(crate) use sniff::{bare, opens_like_a_message, sniff_document};
 
@@ -33,6 +33,15 @@ impl Kind {
             Self::Tool => "tool",
             Self::Resource => "resource",
             Self::Prompt => "prompt",
+        }
+    }
+
+    /// The attribute of an event that names one.
+    pub const fn attribute(self) -> &'static str {
+        match self {
+            Self::Tool => "gen_ai.tool.name",
+            Self::Resource => "mcp.resource.uri",
+            Self::Prompt => "gen_ai.prompt.name",
         }
     }
 

@@ -56,7 +56,7 @@ impl Target {
 }
 
 /// A request that gets an `mcp_request` event when it ends.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Call {
     pub event: u64,
     pub method: &'static str,
@@ -89,6 +89,12 @@ impl InFlight {
 
     pub fn contains(&self, id: &Id) -> bool {
         self.requests.contains_key(id)
+    }
+
+    pub fn calls(&self) -> impl Iterator<Item = &Call> {
+        self.requests
+            .values()
+            .filter_map(|expect| if let Expect::Call(call) = expect { Some(call) } else { None })
     }
 
     /// Whether what the server says now may be a tool's output.

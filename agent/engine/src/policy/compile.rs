@@ -8,7 +8,7 @@ use super::{
     network::Hosts,
 };
 use crate::{
-    checks::{Builtin, Check, DenyLists, Flow, Patterns, Size, Stdio, Watch},
+    checks::{Builtin, Check, DenyLists, Flow, Patterns, Pinning, Size, Stdio, Watch},
     detect::commands::Family,
     identity::base_name,
     mcp::Kind,
@@ -16,10 +16,11 @@ use crate::{
 
 pub(super) struct Compiler {
     observe: bool,
-    rules: Vec<Rule>,
+    pub(super) rules: Vec<Rule>,
     warnings: Vec<String>,
     /// Some file has a say on the built-in patterns, so the default does not apply.
     builtin_mentioned: bool,
+    pinning_mentioned: bool,
     file: Arc<str>,
     file_may_enforce: bool,
     /// The file has the posture `block_all`.
@@ -46,6 +47,7 @@ impl Compiler {
             rules: Vec::new(),
             warnings: Vec::new(),
             builtin_mentioned: false,
+            pinning_mentioned: false,
             file: "".into(),
             file_may_enforce: false,
             blocks_all: false,
@@ -60,6 +62,11 @@ impl Compiler {
         self.blocks_all = false;
         self.shadow(&file).map_err(|error| source.error(None, error))?;
         file.tls.iter().for_each(|section| self.tls(section, file.switches()));
+        if let Some(pinning) = &file.pinning {
+            self.pinning_mentioned = true;
+            self.push(Pinning, pinning.switches().within(file.switches()));
+        }
+        self.pinning_mentioned |= file.switches().enable == Some(false);
         let inner =
             file.mcp.as_ref().map(|mcp| (mcp.rules(), mcp.switches().within(file.switches())));
         for (rules, switches) in [(file.rules(), file.switches())].into_iter().chain(inner) {
@@ -69,15 +76,16 @@ impl Compiler {
     }
 
     pub fn finish(mut self) -> Policy {
-        if !self.builtin_mentioned {
-            let check = Box::new(Builtin::new(Family::ALL.to_vec()));
-            self.rules.push(Rule {
-                check,
-                enforced: false,
-                on_violation: OnViolation::Block,
-                file: None,
-            });
-        }
+        let builtin =
+            (!self.builtin_mentioned).then(|| Box::new(Builtin::new(Family::ALL.to_vec())) as _);
+        let pinning = (!self.pinning_mentioned).then(|| Box::new(Pinning) as _);
+        self.rules.extend(builtin.into_iter().chain(pinning).map(|check| Rule {
+            check,
+            enforced: false,
+            is_advice: true,
+            on_violation: OnViolation::Block,
+            file: None,
+        }));
         let enforces = self.rules.iter().any(|rule| rule.enforced);
         let mut watch = Watch::default();
         for rule in &self.rules {
@@ -91,7 +99,13 @@ impl Compiler {
         }
         self.hosts.inspect.append(&mut watch.hosts);
         watch.hosts = [&self.hosts.inspect[..], &self.hosts.passthrough].concat();
-        Policy { rules: self.rules, enforces, warnings: self.warnings, watch, hosts: self.hosts }
+        Policy {
+            rules: self.rules.into(),
+            enforces,
+            warnings: self.warnings,
+            watch,
+            hosts: self.hosts,
+        }
     }
 
     pub fn push(&mut self, check: impl Check + 'static, switches: Switches) {
@@ -99,6 +113,7 @@ impl Compiler {
             self.rules.push(Rule {
                 check: Box::new(check),
                 enforced: self.file_may_enforce && switches.remediate.unwrap_or(true),
+                is_advice: false,
                 on_violation: switches.on_violation.unwrap_or(OnViolation::Block),
                 file: Some(self.file.clone()),
             });

@@ -188,6 +188,7 @@ mcp_section! {
         pub mode: Option<Mode>,
         pub mcp: Option<Mcp>,
         pub tls: Option<Tls>,
+        pub pinning: Option<Pinning>,
         /// `[shadow_mcp]` makes this a policy on unsanctioned servers.
         pub sources: Option<Vec<PolicySource>>,
         pub action: Option<Action>,
@@ -257,6 +258,12 @@ section! {
         /// All five, if absent.
         pub families: Option<Vec<Family>>,
     }
+}
+
+section! {
+    /// Withholds a tool whose definition has changed, until `mcpward pins accept`. Without this
+    /// section, such a change is only reported.
+    Pinning {}
 }
 
 /// A stdio server. Every key that is given must match.

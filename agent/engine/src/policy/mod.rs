@@ -22,13 +22,16 @@ use crate::{
 struct Rule {
     check: Box<dyn Check>,
     enforced: bool,
+    /// It is not meant ever to block.
+    is_advice: bool,
     on_violation: OnViolation,
-    /// The base name of the file it came from. The default built-in patterns have none.
+    /// The base name of the file it came from. The rules that are on by default have none.
     file: Option<Arc<str>>,
 }
 
+#[derive(Clone)]
 pub struct Policy {
-    rules: Vec<Rule>,
+    rules: Arc<[Rule]>,
     enforces: bool,
     warnings: Vec<String>,
     watch: Watch,
@@ -43,6 +46,11 @@ impl Policy {
             compiler.add(source)?;
         }
         Ok(compiler.finish())
+    }
+
+    /// The same rules for copies of messages, which it is too late to block.
+    pub fn observing(&self) -> Self {
+        Self { enforces: false, ..self.clone() }
     }
 
     /// The JSON Schema of a policy file.
@@ -66,6 +74,10 @@ impl Policy {
 
     pub fn tls_plan(&self, host: &Location) -> TlsPlan {
         self.hosts.plan(host, self.enforces)
+    }
+
+    pub(crate) fn enforcing_tls_plan(&self, host: &Location) -> TlsPlan {
+        self.hosts.plan(host, true)
     }
 
     /// What the policy will do, in words.
@@ -114,7 +126,7 @@ impl Policy {
             }
         }
         if !self.watch.every_host {
-            text += "HTTPS to a host that the policy does not name is not seen.\n";
+            text += "HTTPS to a host that the policy does not name is seen only where the client uses OpenSSL.\n";
         }
         text + if self.enforces {
             "Messages that are malformed, ambiguous or over a limit are blocked too.\n"
@@ -128,7 +140,8 @@ impl Policy {
             let finding = rule.check.inspect(subject, server)?;
             Some(Violation {
                 finding,
-                enforced: rule.enforced,
+                enforced: rule.enforced && self.enforces,
+                is_advice: rule.is_advice,
                 on_violation: rule.on_violation,
                 file: rule.file.clone(),
             })

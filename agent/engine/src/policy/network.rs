@@ -82,7 +82,7 @@ words! {
 }
 
 /// The `tls` lists of all files.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Hosts {
     pub inspect: Vec<HostPattern>,
     pub passthrough: Vec<HostPattern>,
@@ -174,7 +174,7 @@ impl Compiler {
             remediate: (!blocks).then_some(false),
             on_violation: None,
         };
-        let switches = own.within(file.switches());
+        let (switches, first) = (own.within(file.switches()), self.rules.len());
         let message =
             file.user_message.as_ref().map(|message| message.0.replace(char::is_control, " "));
         if block_all {
@@ -195,6 +195,7 @@ impl Compiler {
                 switches,
             );
         }
+        self.rules[first..].iter_mut().for_each(|rule| rule.is_advice = !blocks);
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use url::{Host, Url};
 const LOCAL: &str = "localhost";
 
 /// A URL without its credentials and query.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Location {
     pub tls: bool,
     /// A lower-case name without a trailing dot, or an address without brackets.

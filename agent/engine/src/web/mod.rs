@@ -4,6 +4,9 @@ mod location;
 pub(crate) mod mirrors;
 mod recognise;
 pub mod sse;
+pub mod wire;
+
+use serde::{Deserialize, Serialize};
 
 pub(crate) use location::UrlPattern;
 pub use location::{HostPattern, Location};
@@ -11,7 +14,8 @@ pub use recognise::{
     SESSION_ID, accepts_events, is_event_stream, is_mcp, may_be_mcp, opens_a_session,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Transport {
     Streamable,
     /// HTTP+SSE, of revision 2024-11-05.
@@ -21,7 +25,7 @@ pub enum Transport {
 }
 
 /// A server that is reached over the network.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Remote {
     pub url: Location,
     /// Another URL that the request could be taken for. It can deny and never admit.
@@ -29,6 +33,8 @@ pub struct Remote {
     pub transport: Transport,
     pub encrypted: bool,
     pub authenticated: bool,
+    /// The names of the headers in its first request that could hold a credential.
+    pub credentials: Option<Vec<String>>,
 }
 
 impl Remote {
@@ -39,6 +45,7 @@ impl Remote {
             alias: None,
             transport: Transport::Opaque,
             authenticated: false,
+            credentials: None,
         }
     }
 

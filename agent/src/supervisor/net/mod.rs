@@ -18,6 +18,10 @@ use std::{
 use rustix::{process::Signal, thread::LinkNameSpaceType};
 
 use self::{connect_gate::Relays, route::Route};
+pub use self::{
+    route::caller,
+    send_gate::{find, push},
+};
 use super::Agent;
 use crate::{
     lock,
@@ -34,6 +38,10 @@ pub struct Connections {
 impl Connections {
     fn get(&self, id: SessionId) -> Option<Arc<Route>> {
         lock(&self.routes).get(&id).cloned()
+    }
+
+    pub fn has_caller(&self, pid: u32) -> bool {
+        lock(&self.routes).values().any(|route| route.origin.pid == pid)
     }
 
     pub fn remove(&self, id: SessionId) {
@@ -102,6 +110,11 @@ pub fn learn(agent: &Arc<Agent>, connection: SessionId) {
     }
 }
 
+pub fn is_relayed(agent: &Agent, pid: u32, inode: u64) -> bool {
+    let flow = find(agent, pid, inode).and_then(|(_, socket)| agent.probes.network.flow(&socket));
+    flow.is_some_and(|flow| flow.stage == mcpward_common::flow::stage::RELAYED)
+}
+
 pub fn kill_caller(agent: &Agent, connection: SessionId) {
     let route = agent.connections.get(connection);
     let callers = route.iter().filter_map(|route| route.caller.as_ref());
@@ -138,7 +151,7 @@ fn listen(namespace: &OwnedFd, destination: SocketAddr) -> io::Result<TcpListene
 }
 
 /// Whether a descriptor became ready in time.
-fn wait_for(
+pub fn wait_for(
     descriptor: impl AsFd,
     flags: rustix::event::PollFlags,
     patience: std::time::Duration,

@@ -1,7 +1,7 @@
 //! Where a relayed connection came from and was going.
 
 use std::{
-    fs, io,
+    io,
     net::{IpAddr, SocketAddr},
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
@@ -15,7 +15,10 @@ use rustix::{event::PollFlags, io::Errno};
 use super::wait_for;
 use crate::{
     process::{Process, child::user_name},
-    supervisor::{Agent, scope::container_of},
+    supervisor::{
+        Agent,
+        scope::{container_of, pod_of},
+    },
     sys::{self, Credentials},
 };
 
@@ -29,6 +32,21 @@ pub struct Route {
     pub source: Option<IpAddr>,
 }
 
+/// `name` stands for a process that is gone.
+pub fn caller(process: Option<&Process>, pid: u32, uid: u32, name: &str) -> Identity {
+    let launch = process
+        .and_then(Process::command_line)
+        .unwrap_or_else(|| Launch { command: name.into(), ..Launch::default() });
+    Identity {
+        pid: Some(pid),
+        client: Some(launch.program()).filter(|program| !program.is_empty()),
+        container: process.and_then(container_of),
+        pod: process.and_then(pod_of),
+        caller: Some(Launch { uid, user: user_name(uid), ..launch }),
+        ..Identity::default()
+    }
+}
+
 impl Route {
     pub fn destination(&self) -> SocketAddr {
         self.origin.destination.into()
@@ -39,26 +57,7 @@ impl Route {
     }
 
     pub fn identity(&self) -> Identity {
-        const MAX_ARGUMENTS: usize = 64;
-        let (caller, uid) = (self.caller.as_ref(), self.origin.uid);
-        let command =
-            caller.and_then(|caller| fs::read_link(caller.path("exe")).ok()).unwrap_or_default();
-        let args =
-            caller.and_then(|caller| caller.procfs().ok()?.cmdline().ok()).unwrap_or_default();
-        let args = args.into_iter().skip(1).take(MAX_ARGUMENTS).collect();
-        let launch = Launch {
-            command: command.to_string_lossy().into_owned(),
-            args,
-            uid,
-            user: user_name(uid),
-            ..Launch::default()
-        };
-        Identity {
-            pid: Some(self.origin.pid),
-            container: caller.and_then(container_of),
-            caller: Some(launch),
-            ..Identity::default()
-        }
+        caller(self.caller.as_ref(), self.origin.pid, self.origin.uid, "")
     }
 
     /// A socket like the client's: of its network namespace, cgroup and user, with its mark.

@@ -108,7 +108,7 @@ fn try_settle(
 }
 
 /// The process that connected usually still has the socket. If not, a child of it may.
-fn find(agent: &Agent, pid: u32, inode: u64) -> Option<(Process, TcpStream)> {
+pub fn find(agent: &Agent, pid: u32, inode: u64) -> Option<(Process, TcpStream)> {
     let holder = |pid| {
         let process = Process::open(pid).ok().filter(|process| agent.scope.contains(process))?;
         let streams =
@@ -134,7 +134,7 @@ fn was_accepted(owner: &Process, socket: &TcpStream) -> io::Result<bool> {
 }
 
 /// Setting `TCP_NODELAY` makes TCP send what it has.
-fn push(socket: &TcpStream) -> io::Result<()> {
+pub fn push(socket: &TcpStream) -> io::Result<()> {
     let before = socket.nodelay()?;
     socket.set_nodelay(true)?;
     socket.set_nodelay(before)

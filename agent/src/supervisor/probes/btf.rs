@@ -15,12 +15,14 @@ pub fn offsets(btf: &[u8]) -> Result<Offsets> {
         let found = types.structs(parent).find_map(|start| types.member(start, member));
         found.with_context(|| format!("the kernel's BTF has no `{member}` in `struct {parent}`"))
     };
+    let common = |member| anyhow::Ok(at("sock", "__sk_common")? + at("sock_common", member)?);
     Ok(Offsets {
         task_files: at("task_struct", "files")?,
         task_mm: at("task_struct", "mm")?,
         task_real_parent: at("task_struct", "real_parent")?,
         task_start_boottime: at("task_struct", "start_boottime")?,
         task_tgid: at("task_struct", "tgid")?,
+        task_comm: at("task_struct", "comm")?,
         files_fdt: at("files_struct", "fdt")?,
         fdtable_fd: at("fdtable", "fd")?,
         fdtable_max_fds: at("fdtable", "max_fds")?,
@@ -34,7 +36,10 @@ pub fn offsets(btf: &[u8]) -> Result<Offsets> {
         socket_type: at("socket", "type")?,
         socket_file: at("socket", "file")?,
         sock_socket: at("sock", "sk_socket")?,
-        sock_family: at("sock", "__sk_common")? + at("sock_common", "skc_family")?,
+        sock_family: common("skc_family")?,
+        sock_daddr: common("skc_daddr")?,
+        sock_dport: common("skc_dport")?,
+        sock_v6_daddr: common("skc_v6_daddr").unwrap_or(0),
         mm_arg_start: at("mm_struct", "arg_start")?,
         mm_arg_end: at("mm_struct", "arg_end")?,
         binprm_filename: at("linux_binprm", "filename")?,

@@ -2,15 +2,16 @@
 
 mod btf;
 mod network;
+mod taps;
 
 use std::{
     collections::HashMap as Table,
     fs::{self, File},
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     sync::Mutex,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use aya::{
     Btf, Ebpf, EbpfLoader, Endianness,
     maps::{
@@ -21,7 +22,7 @@ use aya::{
 use aya_log::EbpfLogger;
 use mcpward_common::{Channel, Inode, NameHash, Settings, lapse, suspect};
 
-use self::network::Network;
+use self::{network::Network, taps::TapMaps};
 use super::scope::Scope;
 use crate::{lock, protocol::Gates};
 
@@ -40,6 +41,7 @@ pub struct Probes {
     lapses: PerCpuArray<MapData, u64>,
     pub held: Mutex<HashMap<MapData, u32, u64>>,
     pub network: Network,
+    pub taps: TapMaps,
     /// The scope, or the root of the hierarchy.
     pub cgroup: File,
     worker: u32,
@@ -49,6 +51,7 @@ pub struct Rings {
     pub launches: RingBuf<MapData>,
     pub holds: RingBuf<MapData>,
     pub withheld: RingBuf<MapData>,
+    pub notices: RingBuf<MapData>,
     pub log: EbpfLogger<&'static dyn log::Log>,
 }
 
@@ -57,8 +60,8 @@ fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Resul
 }
 
 impl Probes {
-    /// Loads the programs. They do nothing until [`Self::attach`].
-    pub fn load(scope: &Scope, worker: u32) -> Result<(Self, Rings)> {
+    /// Loads the programs. They do nothing until [`Self::attach`]. The descriptor is the taps' ring.
+    pub fn load(scope: &Scope, worker: u32, tap_bytes: u32) -> Result<(Self, Rings, OwnedFd)> {
         const BTF: &str = "/sys/kernel/btf/vmlinux";
         let raw = fs::read(BTF).with_context(|| format!("cannot read {BTF}; the kernel needs CONFIG_DEBUG_INFO_BTF, and /sys must be mounted"))?;
         let offsets = btf::offsets(&raw)?;
@@ -69,17 +72,19 @@ impl Probes {
             .btf(Some(&types))
             .override_global("OFFSETS", &offsets, true)
             .override_global("HOST_WIDE", &host_wide, true)
+            .map_max_entries("PIECES", tap_bytes)
             .load(OBJECT)
             .context("the kernel refused the eBPF maps; it needs CONFIG_BPF_SYSCALL, and bpf(2) must not be filtered")?;
         for (name, tracepoint) in PROGRAMS {
             program(&mut ebpf, name)?.load(tracepoint, &types).with_context(|| {
                 format!(
-                    "the kernel refused the probe on {tracepoint}; it needs Linux 5.17 or later with \
+                    "the kernel refused the probe on {tracepoint}; it needs Linux 5.19 or later with \
                      CONFIG_BPF_EVENTS and CONFIG_FTRACE_SYSCALLS, and no lockdown=confidentiality"
                 )
             })?;
         }
         network::load(&mut ebpf)?;
+        taps::load(&mut ebpf);
         let cgroup = File::open(scope.folder()?)?;
         if host_wide == 0 {
             let mut array = CgroupArray::try_from(
@@ -93,8 +98,13 @@ impl Probes {
             launches: take(&mut ebpf, "LAUNCHES")?,
             holds: take(&mut ebpf, "HOLDS")?,
             withheld: take(&mut ebpf, "WITHHELD")?,
+            notices: take(&mut ebpf, "NOTICES")?,
             log: EbpfLogger::init(&mut ebpf)?,
         };
+        let Some(Map::RingBuf(pieces)) = ebpf.map("PIECES") else {
+            bail!("the probes have no ring PIECES");
+        };
+        let pieces = pieces.fd().as_fd().try_clone_to_owned()?;
         let probes = Self {
             settings: Mutex::new(take(&mut ebpf, "SETTINGS")?),
             suspects: Mutex::new(take(&mut ebpf, "SUSPECTS")?),
@@ -102,11 +112,12 @@ impl Probes {
             held: Mutex::new(take(&mut ebpf, "HELD")?),
             lapses: take(&mut ebpf, "LAPSES")?,
             network: Network::take(&mut ebpf)?,
+            taps: TapMaps::take(&mut ebpf)?,
             cgroup,
             worker,
             programs: Mutex::new(Some(ebpf)),
         };
-        Ok((probes, rings))
+        Ok((probes, rings, pieces))
     }
 
     pub fn attach(&self) -> Result<()> {
@@ -145,6 +156,7 @@ impl Probes {
             hold_every_channel: gates.digests.into(),
             tls: self.network.name_hosts(gates),
             worker: self.worker,
+            has_tapped: lock(&self.settings).get(&0, 0)?.has_tapped | u32::from(!gates.enforcing),
         };
         lock(&self.settings).set(0, settings, 0)?;
         let mut suspects = lock(&self.suspects);
@@ -155,16 +167,33 @@ impl Probes {
     }
 
     /// Starts watching a pipe, unless it is watched already.
-    pub fn watch(&self, stdin: Inode) {
-        let _ = lock(&self.channels).insert(stdin, Channel::default(), BPF_NOEXIST);
+    pub fn watch(&self, stdin: Inode, stdout: Inode) {
+        let _ = lock(&self.channels).insert(
+            stdin,
+            Channel { stdout, ..Channel::default() },
+            BPF_NOEXIST,
+        );
+    }
+
+    pub fn channel_stdout(&self, stdin: Inode) -> Inode {
+        lock(&self.channels).get(&stdin, 0).unwrap_or_default().stdout
+    }
+
+    pub fn channel_tap(&self, stdin: Inode) -> Option<u64> {
+        Some(lock(&self.channels).get(&stdin, 0).ok()?.tap.id).filter(|&id| id != 0)
+    }
+
+    pub fn end_channel_tap(&self, stdin: Inode, id: u64) {
+        let mut channels = lock(&self.channels);
+        if let Some(channel) = channels.get(&stdin, 0).ok().filter(|channel| channel.tap.id == id) {
+            let _ = channels.insert(stdin, Channel { tap: Default::default(), ..channel }, 0);
+        }
     }
 
     pub fn set_spliced(&self, stdin: Inode, spliced: bool) -> Result<(), MapError> {
-        lock(&self.channels).insert(
-            stdin,
-            Channel { spliced: spliced.into(), ..Channel::default() },
-            0,
-        )
+        let mut channels = lock(&self.channels);
+        let stdout = channels.get(&stdin, 0).unwrap_or_default().stdout;
+        channels.insert(stdin, Channel { spliced: spliced.into(), stdout, ..Channel::default() }, 0)
     }
 
     pub fn is_spliced(&self, stdin: Inode) -> bool {
@@ -208,7 +237,9 @@ fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut BtfTracePoint> 
 /// A pipe or socket as the probes name it.
 pub fn inode_of(stream: impl AsFd) -> std::io::Result<Inode> {
     let status = rustix::fs::fstat(stream)?;
-    let device = u64::from(rustix::fs::major(status.st_dev)) << 20
-        | u64::from(rustix::fs::minor(status.st_dev));
-    Ok(Inode { number: status.st_ino, device })
+    Ok(Inode::new(
+        status.st_ino,
+        rustix::fs::major(status.st_dev),
+        rustix::fs::minor(status.st_dev),
+    ))
 }

@@ -1,6 +1,6 @@
 //! The programs and maps of the first-send gate and the connect gate.
 
-use std::{collections::HashSet, fs::File, io, net::SocketAddr, os::fd::AsRawFd, sync::Mutex};
+use std::{collections::HashSet, fs::File, io, os::fd::AsRawFd, sync::Mutex};
 
 use anyhow::{Context, Result};
 use aya::{
@@ -9,12 +9,15 @@ use aya::{
     programs::{CgroupAttachMode, CgroupSkbAttachType, Program},
 };
 use mcpward_common::{
-    flow::{Address, Arrival, Endpoint, Flow, HostHash, Origin},
+    flow::{Arrival, Endpoint, Flow, Origin},
     tls,
 };
 
 use super::take;
-use crate::{lock, protocol::Gates};
+use crate::{
+    lock,
+    protocol::{Gates, host_keys},
+};
 
 pub struct Network {
     flows: Mutex<SkStorage<MapData, Flow>>,
@@ -28,6 +31,7 @@ pub fn load(ebpf: &mut Ebpf) -> Result<()> {
         let loaded = match program {
             Program::CgroupSkb(program) => program.load(),
             Program::CgroupSockAddr(program) => program.load(),
+            Program::CgroupSock(program) => program.load(),
             _ => continue,
         };
         loaded.with_context(|| {
@@ -46,6 +50,7 @@ pub fn attach(ebpf: &mut Ebpf, cgroup: &File) -> Result<()> {
                 program.attach(cgroup, CgroupSkbAttachType::Egress, mode).map(drop)
             }
             Program::CgroupSockAddr(program) => program.attach(cgroup, mode).map(drop),
+            Program::CgroupSock(program) => program.attach(cgroup, mode).map(drop),
             _ => continue,
         };
         attached.with_context(|| format!("cannot attach the probe {name} to the cgroup"))?;
@@ -65,17 +70,7 @@ impl Network {
 
     /// Returns one of [`tls`].
     pub fn name_hosts(&self, gates: &Gates) -> u32 {
-        let address =
-            |host: &String| Some(Address::from(SocketAddr::new(host.parse().ok()?, 0)).host_key());
-        let name = |host: &String| {
-            HostHash::of(&if host.contains(':') {
-                format!("[{host}]")
-            } else {
-                host.replace('*', "")
-            })
-        };
-        let wanted: HashSet<_> =
-            gates.hosts.iter().map(name).chain(gates.hosts.iter().filter_map(address)).collect();
+        let wanted: HashSet<_> = gates.hosts.iter().flat_map(|host| host_keys(host)).collect();
         let mut hosts = lock(&self.hosts);
         for stale in hosts.keys().flatten().filter(|key| !wanted.contains(key)).collect::<Vec<_>>()
         {
@@ -94,6 +89,10 @@ impl Network {
         let mut flows = lock(&self.flows);
         let flow = Flow { origin, stage, ..flows.get(socket, 0).unwrap_or_default() };
         flows.insert(socket, flow, 0).map_err(io::Error::other)
+    }
+
+    pub fn flow(&self, socket: &impl AsRawFd) -> Option<Flow> {
+        lock(&self.flows).get(socket, 0).ok()
     }
 
     pub fn take_arrival(&self, arrival: &Arrival) -> Option<Origin> {

@@ -11,8 +11,9 @@ use http::{
 use hyper::body::Incoming;
 use mcpward_engine::{
     mcp::{Forward, Reply, Ticket},
-    web::{self, SESSION_ID, sse},
+    web::{self, Location, SESSION_ID, Transport, sse},
 };
+use tokio::sync::mpsc;
 
 use super::{
     Conduit,
@@ -35,6 +36,7 @@ pub struct Exchange {
     pub may_resume: bool,
     pub method: Method,
     pub uri: Uri,
+    endpoints: usize,
     version: Version,
     headers: HeaderMap,
 }
@@ -65,6 +67,7 @@ impl Exchange {
             ticket: Ticket::default(),
             errors: Vec::new(),
             may_resume: false,
+            endpoints: 0,
             method,
             uri,
             version,
@@ -81,17 +84,7 @@ impl Exchange {
             return response.map(bodies::passed);
         };
         let (status, conduit) = (response.status(), self.conduit.clone());
-        self.track_session(&conversation, &response);
-        if status.is_success() {
-            if !self.call.is_known {
-                conduit.web.conversations.learn(&conduit, self.call.place.key.clone());
-            }
-            conduit
-                .relayed()
-                .filter(|_| conduit.tunnels.is_empty())
-                .into_iter()
-                .for_each(|relayed| relayed.learn());
-        }
+        self.note_response(&conversation, status, response.headers());
         if status.is_success() && self.ticket.awaits_a_challenge() {
             let (refusal, end) = conversation.learning(|session, policy, now| {
                 session.judge_acceptance(policy, &mut self.ticket, now)
@@ -113,9 +106,25 @@ impl Exchange {
         }
     }
 
-    fn track_session(&mut self, conversation: &Arc<Conversation>, response: &Response<Incoming>) {
-        let (conversations, status) = (&self.conduit.web.conversations, response.status());
-        match (self.headers.get(SESSION_ID), response.headers().get(SESSION_ID)) {
+    /// Learns what a response's head says of its session and its URL.
+    pub fn note_response(
+        &mut self,
+        conversation: &Arc<Conversation>,
+        status: StatusCode,
+        headers: &HeaderMap,
+    ) {
+        let (conduit, conversations) = (&self.conduit, &self.conduit.web.conversations);
+        if status.is_success() {
+            if !self.call.is_known {
+                conversations.learn(conduit, self.call.place.key.clone());
+            }
+            conduit
+                .relayed()
+                .filter(|_| conduit.tunnels.is_empty())
+                .into_iter()
+                .for_each(|relayed| relayed.learn());
+        }
+        match (self.headers.get(SESSION_ID), headers.get(SESSION_ID)) {
             (None, Some(given)) => {
                 conversations.name(&self.conduit, &self.call, given, Some(conversation.clone()));
                 self.headers.insert(SESSION_ID, given.clone());
@@ -128,6 +137,37 @@ impl Exchange {
             }
             _ => {}
         }
+    }
+
+    /// Makes this the stream of a legacy session, whose client is to post to `link`. Returns where
+    /// that is, and its query. `stream` is the way into this response.
+    pub fn follow_endpoint(
+        &mut self,
+        link: &[u8],
+        stream: Option<mpsc::Sender<Bytes>>,
+    ) -> Option<(Location, String)> {
+        /// Times that a legacy server may move its endpoint.
+        const MAX_ENDPOINTS: usize = 16;
+        let (linked, query) = self
+            .call
+            .place
+            .url
+            .follow(str::from_utf8(link).ok()?.trim())
+            .filter(|_| self.endpoints < MAX_ENDPOINTS)?;
+        if self.endpoints == 0 {
+            let call = Call { transport: Transport::LegacySse, ..self.call.clone() };
+            self.conversation = Some(Conversation::new(&self.conduit, &call, stream));
+        }
+        self.endpoints += 1;
+        // Clients refuse an endpoint at another origin.
+        let url = Location { path: linked.path.clone(), ..self.call.place.url.clone() };
+        self.conduit.web.conversations.add_endpoint(
+            &self.conduit,
+            &url,
+            query.clone(),
+            self.conversation.as_ref()?,
+        );
+        Some((linked, query))
     }
 
     /// The answers will come on an event stream.

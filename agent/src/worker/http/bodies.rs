@@ -176,6 +176,13 @@ pub fn chunks(headers: &HeaderMap, body: Incoming) -> Result<Chunks, String> {
     if !headers.contains_key(CONTENT_ENCODING) {
         return Ok(Box::pin(chunks));
     }
+    decoded_chunks(headers, chunks)
+}
+
+pub fn decoded_chunks(
+    headers: &HeaderMap,
+    chunks: impl futures_util::Stream<Item = io::Result<Bytes>> + Send + 'static,
+) -> Result<Chunks, String> {
     Ok(Box::pin(ReaderStream::with_capacity(
         decoder(headers, Box::pin(StreamReader::new(chunks)))?,
         READ_BYTES,

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     lock,
-    worker::{HEAVY_BYTES, hub::Hub},
+    worker::{HEAVY_BYTES, hub::Hub, relayed::Relayed},
 };
 
 /// One user's entries give way to that user's alone.
@@ -52,7 +52,7 @@ impl Conversation {
         if let Link::Gateway { peer, .. } = conduit.link {
             server.label("client.address", peer.to_string());
         }
-        let session = Mutex::new(Session::remote(server, hub.events.ids.clone()));
+        let session = Mutex::new(Session::remote(server, hub.events.shared.clone()));
         Arc::new(Self { hub, session, parent: None, stream, has_gap: OnceLock::new() })
     }
 
@@ -168,7 +168,10 @@ pub struct Conversations(Mutex<(HashMap<Owner, Tables>, Option<Instant>)>);
 impl Conversations {
     fn tables<T>(&self, conduit: &Conduit, work: impl FnOnce(&mut Tables) -> T) -> T {
         let owner = (
-            conduit.relayed().map_or(0, |relayed| relayed.network),
+            match conduit.link {
+                Link::Kernel(Relayed { network, .. }) | Link::Tap { network } => network,
+                Link::Gateway { .. } => 0,
+            },
             conduit.caller.caller.as_ref().map(|launch| launch.uid),
         );
         let (owners, swept) = &mut *lock(&self.0);

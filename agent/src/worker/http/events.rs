@@ -9,7 +9,7 @@ use hyper::body::Incoming;
 use mcpward_engine::{
     mcp::{Forward, MAX_MESSAGE_BYTES, Verdict},
     web::{
-        Location, Transport,
+        Location,
         sse::{self, Block, Framer},
     },
 };
@@ -19,16 +19,13 @@ use super::{
     answer::Exchange,
     bodies::{self, Body, Chunks, respond},
     conversations::Conversation,
-    place::Call,
 };
 use crate::worker::hub::Orders;
 
 /// A stream that has named no endpoint within this many bytes is not legacy SSE.
-const MAX_PRELUDE_BYTES: usize = 16 * 1024;
+pub const MAX_PRELUDE_BYTES: usize = 16 * 1024;
 /// Refusals that may wait for a legacy client to read its stream.
 const MAX_WAITING: usize = 64;
-/// Times that a legacy server may move its endpoint.
-const MAX_ENDPOINTS: usize = 16;
 
 struct Relay {
     exchange: Exchange,
@@ -39,7 +36,6 @@ struct Relay {
     refusals: Option<mpsc::Receiver<Bytes>>,
     /// Where the client posts its messages.
     endpoint: Uri,
-    endpoints: usize,
     prelude: usize,
     /// How many of the framer's bytes the client has already.
     passed: usize,
@@ -70,7 +66,6 @@ pub fn relay(mut exchange: Exchange, response: Response<Incoming>) -> Response<B
         orders: exchange.conduit.web.hub.subscribe(),
         refusals: None,
         endpoint: exchange.uri.clone(),
-        endpoints: 0,
         prelude: 0,
         passed: 0,
         output: vec![sse::messages(&exchange.errors)],
@@ -130,7 +125,7 @@ impl Relay {
         if !is_foreign && framer.pending().len() <= MAX_MESSAGE_BYTES + MAX_PRELUDE_BYTES {
             // Until it is known to be MCP nothing waits, but for a link that may have to be changed.
             let may_be_a_link = framer.pending().trim_ascii_start().starts_with(b"event")
-                && self.exchange.conduit.relayed().is_none();
+                && self.exchange.conduit.is_gateway();
             if self.exchange.conversation.is_none() && !may_be_a_link {
                 self.pass(Bytes::copy_from_slice(framer.pending()));
                 self.passed = framer.pending().len();
@@ -214,37 +209,18 @@ impl Relay {
 
     /// Makes this the stream of a legacy session. Returns the link, if the client needs another.
     fn open_legacy(&mut self, link: &[u8]) -> Option<String> {
-        let (conduit, call) = (self.exchange.conduit.clone(), &self.exchange.call);
-        let (linked, query) = call
-            .place
-            .url
-            .follow(str::from_utf8(link).ok()?.trim())
-            .filter(|_| self.endpoints < MAX_ENDPOINTS)?;
+        let (stream, refusals) = mpsc::channel(MAX_WAITING);
+        let (linked, query) = self.exchange.follow_endpoint(link, Some(stream))?;
+        self.refusals.get_or_insert(refusals);
         let relative = format!("{}{}{query}", linked.path, if query.is_empty() { "" } else { "?" });
         let mut parts = self.endpoint.clone().into_parts();
         parts.path_and_query = Some(relative.parse().ok()?);
         self.endpoint = Uri::from_parts(parts).ok()?;
-        self.endpoints += 1;
-        if self.refusals.is_none() {
-            let (stream, refusals) = mpsc::channel(MAX_WAITING);
-            self.exchange.conversation = Some(Conversation::new(
-                &conduit,
-                &Call { transport: Transport::LegacySse, ..call.clone() },
-                Some(stream),
-            ));
-            self.refusals = Some(refusals);
-        }
-        // Clients refuse an endpoint at another origin.
-        let url = Location { path: linked.path.clone(), ..self.exchange.call.place.url.clone() };
-        conduit.web.conversations.add_endpoint(
-            &conduit,
-            &url,
-            query,
-            self.exchange.conversation.as_ref()?,
-        );
         // Behind the gateway, only a whole path means the same to the client as to the server.
-        let is_ours =
-            conduit.relayed().is_none() && !link.starts_with(b"/") && linked.key() == url.key();
+        let own = Location { path: linked.path.clone(), ..self.exchange.call.place.url.clone() };
+        let is_ours = self.exchange.conduit.is_gateway()
+            && !link.starts_with(b"/")
+            && linked.key() == own.key();
         is_ours.then_some(relative)
     }
 }

@@ -88,17 +88,8 @@ fn names_a_session(query: &str) -> bool {
 }
 
 async fn handle(conduit: Arc<Conduit>, head: Parts, mut body: Incoming) -> Response<Body> {
-    let (place, headers) = (conduit.locate(&head.uri, &head.headers), &head.headers);
-    let (conversations, query) = (&conduit.web.conversations, head.uri.query().unwrap_or_default());
-    // The gateway's upstream serves MCP by definition.
-    let is_known = conversations.knows(&conduit, &place)
-        || (conduit.relayed().is_none() && place.url == conduit.target && place.url.path != "/");
-    let mut call = Call {
-        place: place.clone(),
-        transport: Transport::Streamable,
-        authenticated: headers.contains_key(AUTHORIZATION),
-        is_known,
-    };
+    let (mut call, headers) = (conduit.call(&head), &head.headers);
+    let is_known = call.is_known;
     let first = if is_known || web::accepts_events(headers) || web::is_mcp(headers, b"", false) {
         bodies::first_bytes(&mut body).await
     } else if let Ok(first) = tokio::time::timeout(BODY_WAIT, bodies::first_bytes(&mut body)).await
@@ -119,24 +110,10 @@ async fn handle(conduit: Arc<Conduit>, head: Parts, mut body: Incoming) -> Respo
         });
     };
     let decoded = start.decoded(headers).await;
-    let legacy = (head.method == Method::POST)
-        .then(|| conversations.of_endpoint(&conduit, &place, query))
-        .flatten();
     let shown = decoded.as_deref().unwrap_or(&start.bytes);
-    let is_mcp =
-        legacy.is_some() || (is_known && decoded.is_err()) || web::is_mcp(headers, shown, is_known);
-    // A stream that is older than the agent has told its client where to post.
-    if names_a_session(query) && !web::accepts_events(headers) && !headers.contains_key(SESSION_ID)
-    {
-        call.transport = Transport::LegacySse;
-    }
-    if !is_mcp {
+    let Some(conversation) = conduit.conversation(&head, &mut call, shown, decoded.is_err()) else {
         return Box::pin(pass(conduit, head, start.into_body(), call)).await;
-    }
-    let conversation = legacy.unwrap_or_else(|| match headers.get(SESSION_ID) {
-        Some(id) => conversations.of_id(&conduit, &call, id),
-        None => conversations.of_request(&conduit, &call, web::opens_a_session(shown)),
-    });
+    };
     let (size, first) = (shown.len(), start.bytes.clone());
     let judging = conversation.weighing(size, move |session, policy, now| {
         let (ruling, end) = match &decoded {
@@ -217,6 +194,49 @@ async fn pass(conduit: Arc<Conduit>, mut head: Parts, body: Body, call: Call) ->
 }
 
 impl Conduit {
+    pub(super) fn call(&self, head: &Parts) -> Call {
+        let place = self.locate(&head.uri, &head.headers);
+        // The gateway's upstream serves MCP by definition.
+        let is_known = self.web.conversations.knows(self, &place)
+            || (self.is_gateway() && place.url == self.target && place.url.path != "/");
+        Call {
+            place,
+            transport: Transport::Streamable,
+            authenticated: head.headers.contains_key(AUTHORIZATION),
+            is_known,
+        }
+    }
+
+    /// The conversation that a request belongs to, if it is MCP. `body` is decoded, or else the start
+    /// of one that `is_unreadable`.
+    pub(super) fn conversation(
+        &self,
+        head: &Parts,
+        call: &mut Call,
+        body: &[u8],
+        is_unreadable: bool,
+    ) -> Option<Arc<Conversation>> {
+        let (conversations, headers) = (&self.web.conversations, &head.headers);
+        let query = head.uri.query().unwrap_or_default();
+        // A stream that is older than the agent has told its client where to post.
+        if names_a_session(query)
+            && !web::accepts_events(headers)
+            && !headers.contains_key(SESSION_ID)
+        {
+            call.transport = Transport::LegacySse;
+        }
+        let legacy = (head.method == Method::POST)
+            .then(|| conversations.of_endpoint(self, &call.place, query));
+        legacy.flatten().or_else(|| {
+            let is_mcp =
+                (call.is_known && is_unreadable) || web::is_mcp(headers, body, call.is_known);
+            is_mcp.then(|| match headers.get(SESSION_ID) {
+                Some(id) => conversations.of_id(self, call, id),
+                None => conversations.of_request(self, call, web::opens_a_session(body)),
+            })
+        })
+    }
+
     /// A remote server cannot be killed. The engine has ended its session instead.
     pub(super) fn carry_out(&self, end: Option<End>) {
         if let Some(relayed) = self.relayed().filter(|_| end.is_some_and(|end| end.client)) {

@@ -6,11 +6,13 @@
 mod answer;
 mod bodies;
 mod conversations;
+mod discovered;
 mod events;
 mod exchange;
 pub mod front;
 mod place;
 mod streams;
+pub mod tapped;
 mod tls;
 mod trust;
 mod upstream;
@@ -54,6 +56,7 @@ pub struct Web {
     trust: Trust,
     conversations: Conversations,
     certificates: tls::Certificates,
+    pub discovered: discovered::Discovered,
     /// One for each core. A connection and its upstream stay on one, so neither wakes another.
     threads: LocalPoolHandle,
 }
@@ -65,6 +68,7 @@ impl Web {
             trust,
             conversations: Default::default(),
             certificates: Default::default(),
+            discovered: Default::default(),
             threads: LocalPoolHandle::new(
                 std::thread::available_parallelism().map_or(1, usize::from),
             ),
@@ -104,7 +108,15 @@ impl Web {
 /// How a connection reached the relay.
 pub enum Link {
     Kernel(Relayed),
-    Gateway { peer: IpAddr, has_tls: bool, rewrite_host: bool },
+    /// It did not: this is a copy of it.
+    Tap {
+        network: u64,
+    },
+    Gateway {
+        peer: IpAddr,
+        has_tls: bool,
+        rewrite_host: bool,
+    },
 }
 
 /// One client's connection, and the way on to its server.
@@ -138,14 +150,18 @@ impl Conduit {
     fn relayed(&self) -> Option<&Relayed> {
         match &self.link {
             Link::Kernel(relayed) => Some(relayed),
-            Link::Gateway { .. } => None,
+            Link::Gateway { .. } | Link::Tap { .. } => None,
         }
+    }
+
+    fn is_gateway(&self) -> bool {
+        matches!(self.link, Link::Gateway { .. })
     }
 
     /// Serves the connection until either side ends it.
     pub async fn serve(self, client: Stream) {
         let mut server = auto::Builder::new(TokioExecutor::new());
-        let idle = self.relayed().is_none().then_some(GATEWAY_IDLE);
+        let idle = self.is_gateway().then_some(GATEWAY_IDLE);
         server
             .http1()
             .writev(false)

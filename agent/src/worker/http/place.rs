@@ -66,6 +66,7 @@ impl Call {
             transport: self.transport,
             encrypted,
             authenticated: self.authenticated,
+            credentials: None,
         }
     }
 }
@@ -112,8 +113,7 @@ impl Conduit {
         let claimed = Authority::try_from(authority)
             .ok()
             .and_then(|named| Location::new(dialled.tls, named.host(), named.port_u16(), path));
-        let Some(claimed) =
-            claimed.filter(|claimed| self.relayed().is_some() && *claimed != dialled)
+        let Some(claimed) = claimed.filter(|claimed| !self.is_gateway() && *claimed != dialled)
         else {
             return (dialled, None);
         };

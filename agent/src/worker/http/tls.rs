@@ -67,12 +67,13 @@ pub async fn open(
     let named = offer.name.and_then(|name| Location::new(true, &name, Some(dialled.port), ""));
     let policy = conduit.web.hub.policy();
     // A name that the policy does not know is no way round an address or a tunnel that it does.
-    let is_covered = |host: &Location| policy.tls_plan(host) != TlsPlan::Unknown;
+    let is_covered = |host: &Location| plan(conduit, &policy, host) != TlsPlan::Unknown;
     let host = named
         .filter(|named| is_covered(named) || conduit.tunnels.is_empty() || !is_covered(&dialled))
         .unwrap_or(dialled);
-    let plan = policy.tls_plan(&host);
+    let plan = plan(conduit, &policy, &host);
     if plan == TlsPlan::Terminate {
+        conduit.web.discovered.note_termination(&conduit.caller, &host);
         conduit.aim_at(host);
         return terminate(conduit, Rewound::stream(buffer, client), offer.protocols).await;
     }
@@ -106,6 +107,19 @@ pub async fn open(
     tokio::select! {
         copied = copy_bidirectional_with_sizes(&mut client, &mut server, READ_BYTES, READ_BYTES) => copied.map(|_| None),
         () = denial => Ok(None),
+    }
+}
+
+/// The policy's plan, or termination for a program that was seen speaking MCP to this host.
+fn plan(conduit: &Conduit, policy: &Policy, host: &Location) -> TlsPlan {
+    let may_discover = policy.enforces() && !policy.watch().every_host;
+    match policy.tls_plan(host) {
+        TlsPlan::Unknown
+            if may_discover && conduit.web.discovered.contains(&conduit.caller, host) =>
+        {
+            TlsPlan::Terminate
+        }
+        plan => plan,
     }
 }
 

@@ -71,6 +71,7 @@ impl Conduit {
                         .into(),
                 )?
             }
+            Link::Tap { .. } => return Err(io::ErrorKind::Unsupported.into()),
             Link::Gateway { .. } => {
                 timeout(TIMEOUT, TcpStream::connect((&*self.target.host, self.target.port)))
                     .await??

@@ -14,7 +14,7 @@ use std::{
 use bytes::Bytes;
 use mcpward_engine::{
     identity::{Identity, Server},
-    mcp::{End, Forward, Frame, Peer, Session, Sniff, Verdict},
+    mcp::{Activity, End, Forward, Frame, Peer, Session, Sniff, Verdict},
     policy::Policy,
 };
 use tokio::{
@@ -36,6 +36,8 @@ const LINGER: Duration = Duration::from_secs(2);
 /// A denied reader that neither answers nor waits for input is taken for a filter after this long.
 const MAX_PROBATION: Duration = Duration::from_secs(30);
 const WATCH_EVERY: Duration = Duration::from_millis(1100);
+/// Word of what a call did can come this long after its answer.
+const LAST_NEWS: Duration = Duration::from_millis(10);
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Ends {
@@ -60,9 +62,12 @@ pub trait Keeper {
     fn proven(&mut self, _server: &Server) {}
 
     /// Given the client's first line, finds the session that passed that same line on to here.
-    fn outer_session(&mut self, _line: &[u8]) -> Option<Identity> {
+    fn outer_session(&mut self, _line: &[u8], _own: &Identity) -> Option<Identity> {
         None
     }
+
+    /// Gets what is known of a server that has such an outer session.
+    fn identified(&mut self, _own: &Identity) {}
 
     /// Gets the first line that goes to the reader.
     fn opening(&mut self, _line: &[u8], _server: &Server) {}
@@ -70,7 +75,17 @@ pub trait Keeper {
 
 pub enum News {
     Identity(Box<Identity>),
+    /// The reader is a wrapper, and passes the messages on to this server.
+    Inner(Box<Identity>),
     ReaderWantsMore,
+    Activity(Activity, SystemTime),
+}
+
+/// A conversation that a tap has watched until now.
+pub struct Handover {
+    pub session: Session,
+    /// For the client and the server: the start of a line has gone through already.
+    pub is_mid_line: [bool; 2],
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -91,6 +106,14 @@ struct Probation {
     next_watch: Instant,
 }
 
+/// What the server's identity is made of.
+struct Kinship {
+    own: Identity,
+    /// The session that wraps this one, and that records the conversation.
+    outer: Option<Identity>,
+    inner: Identity,
+}
+
 pub struct Relay<K> {
     hub: Arc<Hub>,
     orders: watch::Receiver<Orders>,
@@ -105,8 +128,10 @@ pub struct Relay<K> {
     stderr: Stderr,
     phase: Phase,
     probation: Option<Probation>,
-    /// The launches of the session that wraps this one. That session records the conversation.
-    outer: Option<Identity>,
+    kinship: Kinship,
+    /// The digests have been asked for, and have not come.
+    awaits_identity: bool,
+    is_mid_line: [bool; 2],
     has_opened: bool,
 }
 
@@ -129,6 +154,13 @@ impl<K: Keeper> Relay<K> {
             orders: hub.subscribe(),
             policy: hub.policy(),
             phase: if session.is_proven() { Phase::Judging } else { Phase::Sniffing },
+            kinship: Kinship {
+                own: session.server().identity().clone(),
+                outer: None,
+                inner: Identity::default(),
+            },
+            awaits_identity: false,
+            is_mid_line: [false; 2],
             hub,
             session,
             keeper,
@@ -139,14 +171,22 @@ impl<K: Keeper> Relay<K> {
             to_server: Sink::new(ends.to_server, server_duplex),
             stderr: Stderr::new(ends.stderr),
             probation: None,
-            outer: None,
             has_opened: false,
         })
+    }
+
+    pub fn take_over(&mut self, Handover { session, is_mid_line }: Handover) {
+        self.kinship.own = session.server().identity().clone();
+        (self.session, self.is_mid_line, self.phase) = (session, is_mid_line, Phase::Judging);
     }
 
     pub async fn run(mut self) {
         let mut orders = self.orders.clone();
         let mut stopping = orders.borrow_and_update().stop;
+        if self.kinship.own.chain.iter().all(|launch| launch.digests.is_empty()) {
+            self.awaits_identity = true;
+            self.keeper.identify();
+        }
         self.adopt_policy().await;
         loop {
             self.pump(Peer::Server).await;
@@ -175,7 +215,15 @@ impl<K: Keeper> Relay<K> {
             }
             tokio::task::coop::consume_budget().await;
         }
-        self.session.close(SystemTime::now());
+        let ended = SystemTime::now();
+        (self.stderr, self.probation) = (Stderr::new(None), None);
+        if self.session.is_proven() {
+            self.await_identity().await;
+            while let Ok(Some(news)) = timeout(LAST_NEWS, self.news.recv()).await {
+                self.take_news(news);
+            }
+        }
+        self.session.close(ended);
         self.record();
     }
 
@@ -208,27 +256,39 @@ impl<K: Keeper> Relay<K> {
     fn take_news(&mut self, news: News) {
         match news {
             News::ReaderWantsMore => self.session.reader_wants_more(),
-            News::Identity(identity) => self.identify(*identity),
+            News::Activity(activity, time) => self.session.note(activity, time),
+            News::Identity(own) => {
+                (self.kinship.own, self.awaits_identity) = (*own, false);
+                self.identify();
+            }
+            News::Inner(inner) => {
+                self.kinship.inner.wrap(&inner);
+                self.identify();
+            }
         }
     }
 
-    fn identify(&mut self, mut identity: Identity) {
-        identity.chain.splice(..0, self.outer.iter().flat_map(|outer| outer.chain.clone()));
-        self.session.server_mut().identify(identity);
+    fn identify(&mut self) {
+        let Kinship { own, outer, inner } = &self.kinship;
+        let mut identity = outer.as_ref().unwrap_or(own).clone();
+        identity.wrap(if outer.is_some() { own } else { inner });
+        outer.iter().for_each(|_| self.keeper.identified(own));
+        self.session.identify(identity, SystemTime::now());
+    }
+
+    async fn await_identity(&mut self) {
+        while self.awaits_identity {
+            match timeout(IDENTIFY_TIMEOUT, self.news.recv()).await {
+                Ok(Some(news)) => self.take_news(news),
+                _ => self.awaits_identity = false,
+            }
+        }
     }
 
     async fn adopt_policy(&mut self) {
         self.policy = self.hub.policy();
-        let chain = &self.session.server().identity().chain;
-        if self.policy.watch().digests && chain.iter().all(|launch| launch.digests.is_empty()) {
-            self.keeper.identify();
-            while let Ok(Some(news)) = timeout(IDENTIFY_TIMEOUT, self.news.recv()).await {
-                let is_identity = matches!(news, News::Identity(_));
-                self.take_news(news);
-                if is_identity {
-                    break;
-                }
-            }
+        if self.policy.watch().digests {
+            self.await_identity().await;
         }
         let verdict = self.session.review(&self.policy, SystemTime::now());
         self.deliver(verdict).await;
@@ -297,10 +357,15 @@ impl<K: Keeper> Relay<K> {
     }
 
     async fn judge(&mut self, from: Peer, frame: Frame) {
+        if std::mem::take(&mut self.is_mid_line[from as usize]) {
+            let onward =
+                if from == Peer::Client { &mut self.to_server } else { &mut self.to_client };
+            return onward.push(frame.bytes().clone());
+        }
         if self.phase == Phase::Opening && from == Peer::Client {
             self.phase = Phase::Judging;
-            self.outer = self.keeper.outer_session(frame.bytes());
-            self.identify(self.session.server().identity().clone());
+            self.kinship.outer = self.keeper.outer_session(frame.bytes(), &self.kinship.own);
+            self.identify();
         }
         let was_proven = self.session.is_proven();
         let mut judge = || self.session.judge(&self.policy, from, &frame, SystemTime::now());
@@ -363,7 +428,7 @@ impl<K: Keeper> Relay<K> {
     }
 
     fn record(&mut self) {
-        let is_inner = self.outer.is_some();
+        let is_inner = self.kinship.outer.is_some();
         self.hub
             .events
             .extend(self.session.take_events().filter(|event| !is_inner || event.is_enforcement()));

@@ -24,6 +24,9 @@ impl Turn<'_> {
             self.check_room(id)?;
         }
         let expect = self.expectation(request)?;
+        if let Expect::Call(call) = &expect {
+            self.concerns(call, Peer::Client, whole);
+        }
         let judged = self.check_request(request, &expect);
         let forwarded = match &judged {
             Ok(_) => true,
@@ -109,7 +112,7 @@ impl Turn<'_> {
             _ => return Ok(Expect::Nothing),
         };
         let target = Target::new(kind, request.target(&[key])?.unwrap_or_default());
-        let event = *self.source.insert(self.session.ids.next(self.now));
+        let event = self.session.shared.next_id(self.now);
         Ok(Expect::Call(Call { event, method: request.name, target, started: self.now }))
     }
 
@@ -175,6 +178,12 @@ impl Turn<'_> {
     ) -> Result<(), Stop> {
         if let Some(name) = request.target(path)? {
             self.inspect(&Subject::Use { kind, name, path })?;
+            let (pins, server) = (&self.session.shared.pins, &self.session.server);
+            if let Some(diff) =
+                (kind == Kind::Tool).then(|| pins.change(|| server.pin_key(name))).flatten()
+            {
+                self.inspect(&Subject::ChangedTool { name, diff: &diff, index: None })?;
+            }
         }
         Ok(())
     }

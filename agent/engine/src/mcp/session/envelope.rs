@@ -168,7 +168,7 @@ impl Turn<'_> {
     }
 
     fn message(&mut self, from: Peer, value: Value) -> Fate {
-        self.source = None;
+        (self.source, self.target) = (None, None);
         if let Standing::Ended(refusal) = &self.session.standing {
             // An earlier member of the batch ended the server.
             return Fate::Refuse(refusal.clone());

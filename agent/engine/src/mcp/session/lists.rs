@@ -2,7 +2,7 @@
 
 use super::{Turn, envelope::Stop};
 use crate::{
-    checks::{Effect, Subject},
+    checks::{Effect, Subject, Violation},
     json::{Edits, Fault, Value},
     mcp::Kind,
 };
@@ -36,9 +36,12 @@ impl Turn<'_> {
             if items.is_empty() {
                 continue;
             }
-            let violations = self
+            let mut violations = self
                 .policy
                 .inspect(&Subject::Listing { kind, key, items: &items }, &self.session.server);
+            if kind == Kind::Tool && self.session.is_proven() {
+                violations.extend(self.compare_with_pins(list)?);
+            }
             let mut unwanted = Vec::new();
             for violation in violations.iter().filter(|violation| violation.enforced) {
                 if let Effect::Remove(indices) = &violation.finding.effect {
@@ -48,6 +51,7 @@ impl Turn<'_> {
             self.record(violations)?;
             if !unwanted.is_empty() {
                 unwanted.sort_unstable();
+                unwanted.dedup();
                 edits.remove_items(list, &unwanted);
                 filtered = true;
             }
@@ -56,6 +60,20 @@ impl Turn<'_> {
             limit_caching(result, edits)?;
         }
         Ok(())
+    }
+
+    fn compare_with_pins(&self, tools: Value) -> Result<Vec<Violation>, Fault> {
+        let (pins, server) = (&self.session.shared.pins, &self.session.server);
+        let mut violations = Vec::new();
+        for (index, tool) in tools.items().enumerate() {
+            if let Some(name) = tool.text(&["name"])?
+                && let Some(diff) = pins.offer(server.pin_key(name), tool.raw())
+            {
+                let subject = Subject::ChangedTool { name, diff: &diff, index: Some(index) };
+                violations.extend(self.policy.inspect(&subject, server));
+            }
+        }
+        Ok(violations)
     }
 }
 

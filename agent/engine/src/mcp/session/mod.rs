@@ -1,6 +1,7 @@
 //! One conversation between a client and a server, whatever carries it.
 
 mod client;
+mod effects;
 mod envelope;
 mod lists;
 mod remote;
@@ -13,15 +14,18 @@ use std::{collections::HashSet, sync::Arc, time::SystemTime};
 
 use super::{
     Frame, Peer,
-    pending::{Call, Expect, Id, InFlight, Tasks},
+    pending::{Call, Expect, Id, InFlight, Target, Tasks},
     refusal::Refusal,
 };
 use crate::{
     checks::{Effect, Subject, Violation},
-    event::{Detail, Event, EventIds, Outcome},
-    identity::Server,
+    event::{Detail, Event, Outcome, Shared},
+    identity::{Identity, Server},
+    json::Value,
     policy::{OnViolation, Policy},
 };
+pub use effects::Activity;
+use effects::Effects;
 use envelope::Overflow;
 pub(super) use remote::HEADER_CHECK;
 pub use remote::{Reply, Ruling, Ticket};
@@ -64,12 +68,14 @@ pub struct Verdict {
 pub struct Session {
     server: Arc<Server>,
     standing: Standing,
-    ids: Arc<EventIds>,
+    shared: Arc<Shared>,
     events: Vec<Event>,
     connect_event: Option<u64>,
     client_requests: InFlight,
     server_requests: HashSet<Id>,
     tasks: Arc<Tasks>,
+    effects: Effects,
+    is_in_inventory: bool,
     /// For the client and the server, the line over the limit that it is in the middle of.
     overflows: [Option<Overflow>; 2],
 }
@@ -81,6 +87,8 @@ struct Turn<'a> {
     now: SystemTime,
     /// The `mcp_request` event that violations found now belong to.
     source: Option<u64>,
+    /// What that request is for.
+    target: Option<Target>,
     /// Those of the HTTP request that is being judged.
     headers: Option<&'a http::HeaderMap>,
     /// The ids in that request that now await an answer.
@@ -92,20 +100,22 @@ struct Turn<'a> {
 
 impl Session {
     /// A session with a program that reads MCP and may or may not turn out to be a server.
-    pub fn new(server: Server, ids: Arc<EventIds>) -> Self {
-        Self::shared(Arc::new(server), ids)
+    pub fn new(server: Server, shared: Arc<Shared>) -> Self {
+        Self::of(Arc::new(server), shared)
     }
 
-    fn shared(server: Arc<Server>, ids: Arc<EventIds>) -> Self {
+    fn of(server: Arc<Server>, shared: Arc<Shared>) -> Self {
         Self {
             server,
             standing: Standing::default(),
-            ids,
+            shared,
             events: Vec::new(),
             connect_event: None,
             client_requests: InFlight::default(),
             server_requests: HashSet::new(),
             tasks: Arc::default(),
+            effects: Effects::default(),
+            is_in_inventory: false,
             overflows: [None, None],
         }
     }
@@ -117,6 +127,25 @@ impl Session {
     /// Changes what is known of the server. Call [`Self::review`] afterwards.
     pub fn server_mut(&mut self) -> &mut Server {
         Arc::make_mut(&mut self.server)
+    }
+
+    /// Takes in more of what the kernel saw. Call [`Self::review`] afterwards.
+    pub fn identify(&mut self, identity: Identity, now: SystemTime) {
+        self.server_mut().identify(identity);
+        self.changed(now);
+    }
+
+    /// Puts the server in the inventory.
+    pub fn sighted(&mut self, now: SystemTime) {
+        if !std::mem::replace(&mut self.is_in_inventory, true) {
+            self.changed(now);
+        }
+    }
+
+    fn changed(&mut self, now: SystemTime) {
+        if self.is_in_inventory {
+            self.emit(0, now, Detail::Seen);
+        }
     }
 
     pub fn judge(
@@ -159,14 +188,21 @@ impl Session {
 
     fn connect(&mut self, now: SystemTime) -> u64 {
         self.connect_event.unwrap_or_else(|| {
-            let id = self.ids.next(now);
+            let id = self.shared.next_id(now);
+            if self.server.remote().is_some() {
+                self.sighted(now);
+            }
             self.emit(id, now, Detail::Connect);
             *self.connect_event.insert(id)
         })
     }
 
     fn finish(&mut self, id: Option<&Id>, expect: Expect, outcome: Outcome, now: SystemTime) {
-        if let Expect::Call(Call { event, method, target, started }) = expect {
+        if let Expect::Call(call) = expect {
+            if self.server.remote().is_none() {
+                self.effects.ended(&call, now);
+            }
+            let Call { event, method, target, started } = call;
             let detail = Detail::Request {
                 method,
                 kind: target.kind,
@@ -190,6 +226,7 @@ impl<'a> Turn<'a> {
             policy,
             now,
             source: None,
+            target: None,
             headers: None,
             forwarded: Vec::new(),
             refusal: None,
@@ -199,6 +236,19 @@ impl<'a> Turn<'a> {
 
     fn is_remote(&self) -> bool {
         self.session.server.remote().is_some()
+    }
+
+    /// Has the violations from here on name this call.
+    fn concerns(&mut self, call: &Call, from: Peer, message: Value) {
+        const MAX_RECORDED_BYTES: usize = 1 << 20;
+        (self.source, self.target) = (Some(call.event), Some(call.target.clone()));
+        if self.session.shared.records_content() && message.raw().len() <= MAX_RECORDED_BYTES {
+            self.session.emit(
+                call.event,
+                self.now,
+                Detail::Content { from, message: message.raw().into() },
+            );
+        }
     }
 
     /// Runs every check on `subject` and records what they find.
@@ -214,7 +264,7 @@ impl<'a> Turn<'a> {
             // A host that nobody has named need not be an MCP server.
             let connect = (violation.finding.check != "unknown_hosts")
                 .then(|| self.session.connect(self.now));
-            let event = self.session.ids.next(self.now);
+            let event = self.session.shared.next_id(self.now);
             if violation.enforced && violation.finding.effect == Effect::Block {
                 let refusal = Refusal::new(&violation, event);
                 match violation.on_violation {
@@ -229,7 +279,11 @@ impl<'a> Turn<'a> {
             self.session.emit(
                 event,
                 self.now,
-                Detail::Violation { violation: Box::new(violation), source },
+                Detail::Violation {
+                    violation: Box::new(violation),
+                    source,
+                    target: self.target.clone().map(|target| (target.kind, target.name)),
+                },
             );
         }
         first.map_or(Ok(()), Err)

@@ -8,7 +8,8 @@ use http::{HeaderMap, StatusCode};
 use super::{End, Forward, Session, Turn, Verdict, envelope::protocol_finding, standing::Standing};
 use crate::{
     checks::{Effect, Finding, Subject, Violation},
-    event::{EventIds, Outcome},
+    detect::mask,
+    event::{Outcome, Shared},
     identity::Server,
     json::Skimmer,
     mcp::{
@@ -103,8 +104,8 @@ pub enum Ruling {
 
 impl Session {
     /// `server` must have a [`crate::web::Remote`].
-    pub fn remote(server: Server, ids: Arc<EventIds>) -> Self {
-        let mut session = Self::new(server, ids);
+    pub fn remote(server: Server, shared: Arc<Shared>) -> Self {
+        let mut session = Self::new(server, shared);
         session.assume_admitted();
         session
     }
@@ -116,7 +117,8 @@ impl Session {
             connect_event: Some(self.connect(now)),
             standing: self.standing.clone(),
             tasks: self.tasks.clone(),
-            ..Self::shared(self.server.clone(), self.ids.clone())
+            is_in_inventory: true,
+            ..Self::of(self.server.clone(), self.shared.clone())
         }
     }
 
@@ -141,12 +143,27 @@ impl Session {
         body: &[u8],
         now: SystemTime,
     ) -> (Ruling, Option<End>) {
+        self.note_credentials(headers, now);
         let mut turn = Turn::new(self, policy, now);
         turn.headers = Some(headers);
         turn.session.connect(now);
         let ruling = turn.request(headers, body);
         turn.answer_the_abandoned();
         (ruling, turn.verdict.end)
+    }
+
+    fn note_credentials(&mut self, headers: &HeaderMap, now: SystemTime) {
+        if self.server.remote().is_some_and(|remote| remote.credentials.is_none()) {
+            let names = headers.keys().map(|name| name.as_str().to_owned());
+            let names = names
+                .filter(|name| name.starts_with("x-") || mask::is_secret_name(name))
+                .take(16)
+                .collect();
+            if let Some(remote) = self.server_mut().remote_mut() {
+                remote.credentials = Some(names);
+            }
+            self.changed(now);
+        }
     }
 
     /// Judges the server's success status for a forwarded request.

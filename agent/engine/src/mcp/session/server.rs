@@ -10,7 +10,7 @@ use crate::{
     event::Outcome,
     json::{Edits, Fault, Value},
     mcp::{
-        Kind,
+        Kind, Peer,
         message::{Method, Request, Response},
         pending::{Expect, Id, MAX_IN_FLIGHT},
     },
@@ -34,6 +34,9 @@ impl Turn<'_> {
         }
         let id = response.id.map(Id::of);
         let expect = id.as_ref().and_then(|id| self.session.client_requests.remove(id));
+        if let Some(Expect::Call(call)) = &expect {
+            self.concerns(call, Peer::Server, whole);
+        }
         let judged = self.check_answer(response, expect.as_ref());
         let is_error = response.failed
             || response
@@ -126,6 +129,7 @@ impl Turn<'_> {
             && !self.session.server.has_name(name)
         {
             self.session.server_mut().declare(name);
+            self.session.changed(self.now);
         }
         Ok(())
     }
@@ -150,7 +154,6 @@ impl Turn<'_> {
         }
         let asked_for = match expect {
             Some(Expect::Call(call)) => {
-                self.source = Some(call.event);
                 let task = body.text(&["taskId"])?.or(body.text(&["task", "taskId"])?);
                 if let Some(task) = task {
                     std::sync::Arc::make_mut(&mut self.session.tasks)

@@ -82,6 +82,7 @@ impl Session {
             let violations = policy.inspect(&Subject::Launch(known), &turn.session.server);
             // What is only observed is reported when the server answers.
             if violations.iter().any(|violation| violation.enforced) {
+                turn.session.sighted(now);
                 turn.deny(violations);
             }
         })
@@ -104,6 +105,10 @@ impl Session {
             content: self.server.shown(),
             effect: Effect::Block,
         };
+        if !is_remote {
+            self.server_mut().identity.obstacle = Some(why.to_owned());
+        }
+        self.sighted(now);
         self.turn(policy, now, |turn| turn.deny(vec![turn.own_violation(finding)]))
     }
 
@@ -119,6 +124,14 @@ impl Session {
         }
     }
 
+    /// Whether connection rules that enforce deny the server.
+    pub fn is_denied(&self, policy: &Policy) -> bool {
+        policy
+            .inspect(&Subject::Connection, &self.server)
+            .iter()
+            .any(|violation| violation.enforced)
+    }
+
     pub fn is_proven(&self) -> bool {
         !matches!(self.standing, Standing::Unproven { .. })
     }
@@ -127,8 +140,7 @@ impl Session {
         let Standing::Unproven { probation, .. } = self.standing else {
             return None;
         };
-        let violations = policy.inspect(&Subject::Connection, &self.server);
-        violations.iter().any(|violation| violation.enforced).then_some(probation)
+        self.is_denied(policy).then_some(probation)
     }
 }
 
@@ -138,6 +150,7 @@ impl Turn<'_> {
         Violation {
             finding,
             enforced: self.policy.enforces(),
+            is_advice: false,
             on_violation: OnViolation::Block,
             file: None,
         }
@@ -203,6 +216,7 @@ impl Turn<'_> {
 
     fn prove(&mut self) {
         self.session.assume_admitted();
+        self.session.sighted(self.now);
         self.session.connect(self.now);
         self.check_connection();
     }
@@ -219,11 +233,11 @@ impl Turn<'_> {
     }
 
     fn deny(&mut self, violations: Vec<Violation>) {
-        let source = self.source.take();
+        let call = (self.source.take(), self.target.take());
         if let Err(refusal) = self.record(violations) {
             self.end_server(&refusal);
         }
-        self.source = source;
+        (self.source, self.target) = call;
     }
 
     pub(super) fn end_server(&mut self, refusal: &Refusal) {

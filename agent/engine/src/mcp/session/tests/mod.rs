@@ -144,7 +144,7 @@ impl Wire {
     fn events(&mut self) -> Vec<Value> {
         self.session
             .take_events()
-            .map(|event| event.record().attributes.into_iter().collect())
+            .filter_map(|event| Some(event.record()?.attributes.into_iter().collect()))
             .collect()
     }
 

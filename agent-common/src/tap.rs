@@ -1,0 +1,137 @@
+//! Map entries and ring records of the taps, which copy traffic and change nothing.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    Inode,
+    flow::{Address, Origin},
+};
+
+/// The ids of taps start here, above every one that the supervisor hands out.
+pub const FIRST_ID: u64 = 1 << 63;
+
+/// A stream that is being copied.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Tap {
+    /// Zero for none.
+    pub id: u64,
+    /// For the client and the server: non-zero if its last bytes found no room in the ring.
+    pub lost: [u8; 2],
+    pub padding: [u8; 6],
+}
+
+pub mod carrier {
+    pub const STDIO: u32 = 0;
+    pub const TCP: u32 = 1;
+    pub const TLS: u32 = 2;
+}
+
+/// A TLS connection's key in `TAPS`. No device has such a number.
+#[inline(always)]
+pub fn tls_key(pid: u32, connection: u64) -> Inode {
+    Inode { number: connection, device: 1 << 63 | pid as u64 }
+}
+
+/// The head of a record in the `PIECES` ring. `length` bytes follow it, and then some padding.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Piece {
+    /// A tap's id, or a spliced session's.
+    pub id: u64,
+    /// In nanoseconds since boot.
+    pub time: u64,
+    pub length: u32,
+    /// One of [`piece`].
+    pub kind: u16,
+    /// Non-zero if bytes before these are missing.
+    pub after_loss: u16,
+}
+
+pub mod piece {
+    pub const FROM_CLIENT: u16 = 0;
+    pub const FROM_SERVER: u16 = 1;
+    pub const CLOSED: u16 = 2;
+    /// With a [`super::Ran`].
+    pub const RAN: u16 = 3;
+    /// With a [`super::Connected`].
+    pub const CONNECTED: u16 = 4;
+}
+
+/// An `execve` by a server or a process below it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Ran {
+    pub pid: u32,
+    pub arguments_length: u32,
+    /// Ends with a NUL.
+    pub path: [u8; 512],
+    pub arguments: [u8; 2048],
+}
+
+/// A TCP `connect` by a server or a process below it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Connected {
+    pub destination: Address,
+    /// Zero if it is the server itself.
+    pub child: u32,
+    pub name: [u8; 16],
+}
+
+/// A tap has begun. It goes to the supervisor, which tells the worker whose it is.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Opened {
+    pub id: u64,
+    /// For stdio, the stdin.
+    pub stream: Inode,
+    /// Its key in `TAPS`. For stdio, the stdout.
+    pub key: Inode,
+    /// For TCP.
+    pub destination: Address,
+    /// One of [`carrier`].
+    pub carrier: u32,
+    pub pid: u32,
+    pub uid: u32,
+    /// The process's name, in case it is gone by the time that the supervisor looks.
+    pub name: [u8; 16],
+}
+
+/// A ClientHello that is not going to the relay.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Greeting {
+    pub origin: Origin,
+    pub inode: u64,
+    pub flags: u32,
+    pub name_length: u32,
+    pub name: [u8; 256],
+}
+
+impl Greeting {
+    /// It waits for its process's TLS library to be tapped.
+    pub const WAITS: u32 = 1;
+    /// The policy has a rule on its host, and nothing enforces.
+    pub const NAMED: u32 = 2;
+    /// It is inside a proxy's tunnel to port 443.
+    pub const TUNNELLED: u32 = 4;
+}
+
+/// The value in `PROBED` for a process whose TLS library was tapped, or cannot be.
+pub const SETTLED: u64 = 0;
+
+/// Which of OpenSSL's functions a uprobe is on, as bits of its cookie.
+pub mod function {
+    pub const WRITES: u64 = 1;
+    /// The count comes back through the fourth argument.
+    pub const EXTENDED: u64 = 2;
+    pub const FREES: u64 = 4;
+}
+
+/// Text up to its first NUL.
+pub fn terminated(bytes: &[u8]) -> &[u8] {
+    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+}
+
+const _: () = assert!(size_of::<Piece>() == 24 && size_of::<Opened>() != size_of::<Greeting>());

@@ -1,0 +1,47 @@
+//! Sends a read or a write that has finished to the gate or the tap that it concerns.
+
+use aya_ebpf::bindings::bpf_sock;
+use mcpward_common::arch::{Registers, Watched};
+
+use crate::{
+    hold::current_pid,
+    http_tap,
+    kernel::{Task, address_of, inode_of},
+    maps::settings,
+    stdio_gate,
+    tap::{self, SERVER, Source},
+};
+
+#[inline(always)]
+pub fn finished(registers: &Registers, call: Watched, length: u64) -> Option<()> {
+    let settings = settings();
+    if call.writes() && settings.has_tapped == 0 {
+        return None;
+    }
+    let (inode, tcp) = Task::current().conduit(registers.arguments()[0] as u32)?;
+    if tcp == 0 && !call.writes() {
+        return stdio_gate::read(registers, call, &inode, length);
+    } else if settings.has_tapped == 0 || current_pid() == settings.worker {
+        return None;
+    }
+    let source = Source::of(registers, call, length)?;
+    if tcp == 0 {
+        tap::copy(tap::find(&inode)?, SERVER, source);
+        Some(())
+    } else if !call.writes() {
+        http_tap::received(&inode, &source)
+    } else if settings.enforcing != 0 {
+        // This request meets the first-send gate.
+        tap::close(&inode)
+    } else {
+        http_tap::sent(&inode, tcp, &source)
+    }
+}
+
+#[inline(always)]
+pub fn released(socket: *mut bpf_sock) -> Option<()> {
+    if settings().has_tapped != 0 {
+        http_tap::closed(&inode_of(address_of(socket)?)?);
+    }
+    Some(())
+}

@@ -1,0 +1,250 @@
+//! Reads the servers that a client's configuration file names. Nothing here runs them.
+
+use serde_json::Value;
+
+use super::Profile;
+use crate::{
+    identity::{Identity, Launch, Server, base_name, launchers},
+    web::{Location, Remote, Transport},
+};
+
+/// The keys under which clients list their servers.
+const SECTIONS: [&str; 7] = [
+    "mcpServers",
+    "mcp_servers",
+    "servers",
+    "context_servers",
+    "mcp",
+    "extensions",
+    "amp.mcpServers",
+];
+
+pub struct Configured {
+    /// What the file calls it.
+    pub name: String,
+    pub is_enabled: bool,
+    pub profile: Profile,
+}
+
+/// `name` is the file's, whose ending gives the syntax. The error says what is wrong with it.
+pub fn parse(name: &str, text: &str) -> Result<Vec<Configured>, String> {
+    let text = text.trim_start_matches('\u{feff}');
+    let root: Value =
+        match name.rsplit('.').next().unwrap_or_default().to_ascii_lowercase().as_str() {
+            _ if text.trim().is_empty() => Value::Null,
+            "toml" => toml::from_str(text).map_err(|error| {
+                let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count());
+                format!("line {}: {}", line + 1, error.message())
+            })?,
+            "yaml" | "yml" => {
+                let options = serde_saphyr::options! { with_snippet: false, strict_booleans: true };
+                serde_saphyr::from_str_with_options(text, options)
+                    .map_err(|error| error.to_string())?
+            }
+            _ => jsonc_parser::parse_to_serde_value(text, &Default::default())
+                .map_err(|error| error.to_string())?,
+        };
+    // Claude Code keeps a section for each project, and VS Code's settings have `servers` in `mcp`.
+    let projects = member(&root, "projects")
+        .and_then(Value::as_object)
+        .into_iter()
+        .flat_map(|projects| projects.values());
+    let scopes = [&root].into_iter().chain(member(&root, "mcp")).chain(projects);
+    let sections = scopes.flat_map(|scope| SECTIONS.iter().filter_map(|key| member(scope, key)));
+    let mut found: Vec<_> = sections.flat_map(entries).collect();
+    if found.is_empty() && is_bare_map(&root) {
+        // A plugin's file is the bare map.
+        found = entries(&root);
+    }
+    Ok(found)
+}
+
+/// Other settings have a `command` too, such as that of a status line.
+fn is_bare_map(root: &Value) -> bool {
+    let is_server = |entry| {
+        let kind = member(entry, "type").and_then(Value::as_str);
+        kind != Some("command") && (stdio(entry).is_some() || remote(entry).is_some())
+    };
+    root.as_object().is_some_and(|members| members.values().all(is_server))
+}
+
+fn member<'a>(value: &'a Value, key: &str) -> Option<&'a Value> {
+    value
+        .as_object()?
+        .iter()
+        .find(|(name, _)| name.trim().eq_ignore_ascii_case(key))
+        .map(|(_, value)| value)
+}
+
+fn word(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        _ => None,
+    }
+}
+
+fn entries(section: &Value) -> Vec<Configured> {
+    let named =
+        section.as_object().into_iter().flatten().map(|(name, entry)| (name.clone(), entry));
+    let listed = section
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|entry| (member(entry, "name").and_then(word).unwrap_or_default(), entry));
+    let read = |(name, entry): (String, &Value)| {
+        let is = |key, value: bool| {
+            member(entry, key)
+                .and_then(word)
+                .is_some_and(|word| word.eq_ignore_ascii_case(&value.to_string()))
+        };
+        let server = stdio(entry).or_else(|| remote(entry)).or_else(|| {
+            member(entry, "transport").and_then(|inner| stdio(inner).or_else(|| remote(inner)))
+        })?;
+        Some(Configured {
+            name: crate::detect::mask::text(&name),
+            is_enabled: !is("enabled", false) && !is("disabled", true),
+            profile: Profile::of(&server),
+        })
+    };
+    named.chain(listed).filter_map(read).collect()
+}
+
+fn stdio(entry: &Value) -> Option<Server> {
+    let words = |value: Option<&Value>| {
+        value.and_then(Value::as_array).into_iter().flatten().filter_map(word).collect::<Vec<_>>()
+    };
+    let mut line = match member(entry, "command").or(member(entry, "cmd"))? {
+        // Zed's older form.
+        nested @ Value::Object(_) => {
+            [Vec::from_iter(member(nested, "path").and_then(word)), words(member(nested, "args"))]
+                .concat()
+        }
+        list @ Value::Array(_) => words(Some(list)),
+        // Some clients take the whole line here.
+        Value::String(text)
+            if text
+                .split_whitespace()
+                .next()
+                .is_some_and(|first| launchers::is_generic(base_name(first))) =>
+        {
+            shlex::split(text)?
+        }
+        other => vec![word(other)?.trim().to_owned()],
+    };
+    line.extend(words(member(entry, "args")));
+    let chain: Vec<_> =
+        std::iter::successors(launch(&line), |outer| launch(&wrapped(outer)?)).take(8).collect();
+    (!chain.is_empty())
+        .then(|| Server::new(String::new(), Identity { chain, ..Identity::default() }))
+}
+
+fn launch(line: &[String]) -> Option<Launch> {
+    let (command, args) = line.split_first().filter(|(command, _)| !command.is_empty())?;
+    Some(Launch { command: command.clone(), args: args.to_vec(), ..Launch::default() })
+}
+
+/// The command that a shell or `env` goes on to run, as the kernel would show it.
+fn wrapped(launch: &Launch) -> Option<Vec<String>> {
+    let args = &launch.args[..];
+    let after =
+        |flag: &dyn Fn(&str) -> bool| args.get(args.iter().position(|arg| flag(arg))? + 1..);
+    let line = match base_name(&launch.command).to_ascii_lowercase().trim_end_matches(".exe") {
+        "cmd" => after(&|arg| arg.eq_ignore_ascii_case("/c"))?.to_vec(),
+        "env" | "wsl" | "exec" => args.to_vec(),
+        "sh" | "bash" | "zsh" | "dash" => {
+            let script =
+                after(&|arg| arg.starts_with('-') && !arg.starts_with("--") && arg.ends_with('c'))?
+                    .first()?;
+            shlex::split(script.rsplit([';', '&', '\n']).find(|last| !last.trim().is_empty())?)?
+        }
+        _ => return None,
+    };
+    Some(line.into_iter().skip_while(|word| word.starts_with('-') || word.contains('=')).collect())
+}
+
+fn remote(entry: &Value) -> Option<Server> {
+    let text = ["url", "httpUrl", "serverUrl", "uri"]
+        .iter()
+        .find_map(|key| member(entry, key)?.as_str())?;
+    // A variable, which only the client can fill in, stands in for the host.
+    let url = Location::parse(text).unwrap_or_else(|_| Location {
+        tls: !text.starts_with("http:"),
+        host: crate::detect::mask::text(
+            text.rsplit("://").next().unwrap_or(text).split('?').next().unwrap_or_default(),
+        ),
+        port: if text.starts_with("http:") { 80 } else { 443 },
+        path: String::new(),
+    });
+    let kind = ["type", "transport"].iter().find_map(|key| member(entry, key)?.as_str());
+    let is_legacy = kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("sse"))
+        || url.path.ends_with("/sse");
+    let transport = if is_legacy { Transport::LegacySse } else { Transport::Streamable };
+    Some(Server::default().at(Remote { transport, ..Remote::opaque(url) }))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::json::tests::seeded;
+
+    fn places(name: &str, text: &str) -> Vec<String> {
+        parse(name, text).unwrap().iter().map(|found| found.profile.describe().place()).collect()
+    }
+
+    #[test]
+    fn each_clients_shape_is_read() {
+        for (name, text) in [
+            (
+                "a.json",
+                "\u{feff}{\"MCPServers\": {\"a\": {\"command\": \" npx \", \"args\": [\"kit\", 1]}}}\r\n",
+            ),
+            ("a.json", r#"{"projects": {"/p": {"mcpServers": {"a": {"command": "npx kit 1"}}}}}"#),
+            (
+                "a.json",
+                r#"{"mcp": {"servers": {"a": {"command": "npx", "args": ["kit", "1"]}}}, /* c */}"#,
+            ),
+            ("a.json", r#"{"mcp": {"a": {"command": ["npx", "kit", "1"]}}}"#),
+            (
+                "a.json",
+                r#"{"context_servers": {"a": {"command": {"path": "npx", "args": ["kit", "1"]}}}}"#,
+            ),
+            (".mcp.json", r#"{"a": {"command": "npx", "args": ["kit", "1"]}}"#),
+            ("a.TOML", "[mcp_servers.a]\r\ncommand = 'npx'\r\nargs = ['kit', '1']"),
+            ("a.yaml", "extensions: {own: {type: builtin}, a: {cmd: npx, args: [kit, 1]}}"),
+            ("a.yaml", "mcpServers:\n- {name: a, command: npx, args: [kit, 1]}"),
+        ] {
+            assert_eq!(places(name, text), ["npx kit 1"], "{text}");
+        }
+        assert_eq!(
+            places("settings.json", r#"{"theme": "a", "statusLine": {"command": "date"}}"#),
+            [""; 0]
+        );
+    }
+
+    #[test]
+    fn secrets_are_masked_and_wrappers_looked_through() {
+        let text = r#"{"servers": {
+            "a": {"command": "bash", "args": ["-lc", "cd /a && KEY=1 exec uvx kit==2"], "disabled": true},
+            "b": {"url": "https://u:hunter2@H.test:443/mcp?token=hunter2"},
+            "c": {"command": "kit", "args": ["--api-key", "hunter2"], "env": {"A": "hunter2"}}}}"#;
+        let found = parse("a.json", text).unwrap();
+        assert_eq!(
+            (found[0].is_enabled, found[0].profile.describe().package.as_deref()),
+            (false, Some("kit"))
+        );
+        assert_eq!(places("a.json", text)[1..], ["https://h.test/mcp", "kit --api-key [REDACTED]"]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn no_command_line_is_a_panic(line in prop::collection::vec("sh|-c|env|cmd|/c|npx|uv|run|docker|-[a-z]{0,2}|--from|[é@:=/'&]{0,3}", 0..6)) {
+            let text = serde_json::json!({"mcp": {"a": {"command": line}}}).to_string();
+            prop_assert_eq!(parse("a.json", &text).unwrap().len(), usize::from(line.first().is_some_and(|first| !first.is_empty())));
+        }
+    }
+}

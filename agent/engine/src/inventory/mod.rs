@@ -1,0 +1,153 @@
+//! What is kept of each server, and what follows from that for a policy.
+
+pub mod configs;
+mod coverage;
+mod replay;
+mod suggest;
+
+pub use coverage::{Coverage, State};
+pub use replay::{Hit, Rehearsal};
+use serde::{Deserialize, Serialize};
+pub use suggest::{Seen, admission, suggest};
+
+use crate::{
+    detect::mask,
+    identity::{Identity, Launch, Package, Server, launchers, short_digest},
+    web::{Remote, Transport},
+};
+
+/// A server as one user's client reaches it, with nothing secret in it. This is a stored format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Profile {
+    /// The server's id.
+    pub id: String,
+    pub identity: Identity,
+    pub remote: Option<Remote>,
+    pub names: Vec<String>,
+}
+
+/// A server for people and scripts.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Description {
+    pub id: String,
+    /// `stdio`, `http` or `sse`, as in an event.
+    pub transport: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub args: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    pub name: Option<String>,
+    pub package: Option<String>,
+    pub version: Option<String>,
+    pub ecosystem: Option<String>,
+    pub digest: Option<String>,
+}
+
+impl Description {
+    /// Its URL or its command line.
+    pub fn place(&self) -> String {
+        let words = self.command.iter().chain(self.args.iter().flatten());
+        self.url.clone().unwrap_or_else(|| words.cloned().collect::<Vec<_>>().join(" "))
+    }
+}
+
+impl Profile {
+    pub fn of(server: &Server) -> Self {
+        let Identity { chain, caller, .. } = server.identity();
+        let identity = Identity {
+            chain: chain.iter().map(Launch::without_secrets).collect(),
+            caller: caller.clone().map(|caller| Launch { args: Vec::new(), ..caller }),
+            pid: None,
+            client_pid: None,
+            ..server.identity().clone()
+        };
+        let mut remote = server.remote().cloned();
+        for url in remote
+            .iter_mut()
+            .flat_map(|remote| [&mut remote.url].into_iter().chain(&mut remote.alias))
+        {
+            url.path = mask::text(&url.path);
+        }
+        let names = server.names().iter().map(|name| mask::text(name)).collect();
+        Self { id: server.id().into(), identity, remote, names }
+    }
+
+    /// Equal for two sessions of one server, user and client that are started the same way.
+    pub fn key(&self) -> String {
+        let Identity { chain, client, pod, container, .. } = &self.identity;
+        let head = chain.first().map(|launch| (&launch.command, &launch.args));
+        let way = self.remote.as_ref().map(|remote| (remote.transport, remote.authenticated));
+        short_digest(&serde_json::json!([
+            self.id,
+            self.uid(),
+            client,
+            pod,
+            container.is_some(),
+            head,
+            way
+        ]))
+    }
+
+    /// Keeps what an earlier session had found out and this one has not yet.
+    pub fn inherit(&mut self, earlier: Self) {
+        if self.names.is_empty() {
+            self.names = earlier.names;
+        }
+        for (launch, earlier) in self.identity.chain.iter_mut().zip(earlier.identity.chain) {
+            if launch.digests.is_empty() && launch.command == earlier.command {
+                (launch.digests, launch.doubtful_digest) =
+                    (earlier.digests, earlier.doubtful_digest);
+            }
+        }
+        if let Some((remote, earlier)) = self.remote.as_mut().zip(earlier.remote) {
+            remote.credentials = remote.credentials.take().or(earlier.credentials);
+        }
+    }
+
+    pub fn server(&self) -> Server {
+        let mut server = Server::new(String::new(), self.identity.clone());
+        self.names.iter().for_each(|name| server.declare(name));
+        self.remote.iter().cloned().fold(server, Server::at)
+    }
+
+    pub fn uid(&self) -> Option<u32> {
+        self.identity.actor().map(|launch| launch.uid)
+    }
+
+    /// A name, or else a number.
+    pub fn user(&self) -> Option<String> {
+        let launch = self.identity.actor()?;
+        Some(launch.user.clone().unwrap_or_else(|| launch.uid.to_string()))
+    }
+
+    fn package(&self) -> Option<Package> {
+        self.identity.chain.iter().find_map(launchers::package)
+    }
+
+    pub fn describe(&self) -> Description {
+        let (head, package) = (self.identity.chain.first(), self.package());
+        let transport = match &self.remote {
+            None => "stdio",
+            Some(remote) if remote.transport == Transport::LegacySse => "sse",
+            Some(_) => "http",
+        };
+        let reader = self.identity.chain.last();
+        Description {
+            id: self.id.clone(),
+            transport: transport.into(),
+            command: head.map(|launch| launch.written().into()),
+            args: head.map(|launch| launch.args.clone()),
+            url: self.remote.as_ref().map(|remote| remote.url.to_string()),
+            name: self.names.iter().find(|name| !name.is_empty()).cloned(),
+            ecosystem: package.as_ref().map(|package| package.ecosystem.word().into()),
+            version: package.as_ref().and_then(|package| package.version.clone()),
+            package: package.map(|package| package.name),
+            digest: reader
+                .and_then(|launch| launch.doubtful_digest.as_ref().or(launch.digests.last()))
+                .cloned(),
+        }
+    }
+}

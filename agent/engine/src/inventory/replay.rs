@@ -1,0 +1,122 @@
+//! Runs recorded history through a policy, on the very path that live messages take.
+
+use std::{sync::Arc, time::SystemTime};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde::Serialize;
+use serde_json::json;
+
+use super::Profile;
+use crate::{
+    checks::{Subject, Violation},
+    event::Detail,
+    identity::Server,
+    mcp::{Frame, Peer, Session},
+    policy::Policy,
+    web::{Location, TlsPlan},
+};
+
+/// What a rule would have done.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Hit {
+    /// Otherwise it would only have reported.
+    pub blocks: bool,
+    pub rule: &'static str,
+    pub file: Option<String>,
+    pub reason: String,
+}
+
+impl From<&Violation> for Hit {
+    fn from(violation: &Violation) -> Self {
+        let finding = &violation.finding;
+        Self {
+            blocks: violation.enforced,
+            rule: finding.check,
+            file: violation.file.as_deref().map(String::from),
+            reason: if finding.reason.is_empty() {
+                finding.title.to_string()
+            } else {
+                finding.reason.clone()
+            },
+        }
+    }
+}
+
+pub struct Rehearsal<'a> {
+    policy: &'a Policy,
+    server: Server,
+}
+
+impl<'a> Rehearsal<'a> {
+    pub fn new(policy: &'a Policy, profile: &Profile) -> Self {
+        Self { policy, server: profile.server() }
+    }
+
+    pub fn of(policy: &'a Policy, server: &Server) -> Self {
+        Self { policy, server: server.clone() }
+    }
+
+    /// `has_calls` says that the server has served this client, and not just asked it to log in.
+    pub fn connection(&self, has_calls: bool) -> Vec<Hit> {
+        let (policy, server) = (self.policy, &self.server);
+        let mut hits: Vec<_> =
+            policy.inspect(&Subject::Connection, server).iter().map(Hit::from).collect();
+        if let Some(remote) = server.remote() {
+            let header = |name: &String| {
+                Some((HeaderName::try_from(name).ok()?, HeaderValue::from_static("given")))
+            };
+            let headers: Option<HeaderMap> =
+                remote.credentials.as_ref().map(|names| names.iter().filter_map(header).collect());
+            let host = Location { path: String::new(), ..remote.url.clone() };
+            let is_unknown = host.tls && policy.tls_plan(&host) == TlsPlan::Unknown;
+            let subjects = [
+                headers.as_ref().filter(|_| has_calls).map(Subject::Credentials),
+                is_unknown.then_some(Subject::UnknownHost),
+            ];
+            let violations =
+                subjects.iter().flatten().flat_map(|subject| policy.inspect(subject, server));
+            hits.extend(violations.map(|violation| Hit::from(&violation)));
+        }
+        let obstacle = server.identity().obstacle.as_ref().filter(|_| policy.enforces());
+        hits.extend(obstacle.map(|why| Hit {
+            blocks: true,
+            rule: "check_interception",
+            file: None,
+            reason: format!("this MCP server's messages cannot be inspected: {why}"),
+        }));
+        hits
+    }
+
+    /// For a call of which only the method and the name are known.
+    pub fn call(&self, method: &str, target: &str) -> Vec<Hit> {
+        let key = if matches!(method, "tools/call" | "prompts/get") { "name" } else { "uri" };
+        self.exchange(
+            &json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": {key: target}})
+                .to_string(),
+            None,
+        )
+    }
+
+    pub fn exchange(&self, request: &str, answer: Option<&str>) -> Vec<Hit> {
+        let mut session = Session::new(self.server.clone(), Arc::default());
+        session.assume_admitted();
+        let mut hits: Vec<Hit> = Vec::new();
+        for (from, text) in
+            [(Peer::Client, request)].into_iter().chain(answer.map(|answer| (Peer::Server, answer)))
+        {
+            if hits.iter().any(|hit| hit.blocks) {
+                break;
+            }
+            let frame = Frame::Line(Bytes::copy_from_slice(text.as_bytes()));
+            let _nothing_is_sent = session.judge(self.policy, from, &frame, SystemTime::UNIX_EPOCH);
+            hits.extend(session.take_events().filter_map(|event| match &event.detail {
+                Detail::Violation { violation, .. } => Some(Hit::from(&**violation)),
+                _ => None,
+            }));
+        }
+        hits.sort();
+        hits.dedup();
+        hits
+    }
+}

@@ -1,0 +1,214 @@
+//! Drafts the policy entries that admit what was seen, and as little else as they can.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value, json};
+
+use super::Profile;
+use crate::identity::{Ecosystem, base_name, launchers};
+
+/// One row of the inventory.
+pub struct Seen {
+    pub profile: Profile,
+    /// A rule blocks it now.
+    pub is_blocked: bool,
+    /// For a comment.
+    pub note: String,
+}
+
+enum Admission {
+    Stdio(Map<String, Value>),
+    Url(String),
+}
+
+impl Admission {
+    fn of(profile: &Profile) -> Option<Self> {
+        if let Some(remote) = &profile.remote {
+            // The lists go by host and port, and a path can hold a masked secret.
+            let url = crate::web::Location { path: String::new(), ..remote.url.clone() };
+            return Some(Self::Url(url.to_string()));
+        }
+        let chain = || profile.identity.chain.iter().filter(|launch| !launch.behind_wrapper);
+        let mut entry = Map::new();
+        let mut set = |key: &str, value: Value| entry.insert(key.into(), value);
+        let packaged = chain().find_map(|launch| Some((launch, launchers::package(launch)?)));
+        if let Some((launch, package)) = packaged {
+            let separator = match package.ecosystem {
+                Ecosystem::Pypi if package.version.as_deref() != Some("latest") => "==",
+                Ecosystem::Oci if !package.version.iter().any(|version| version.contains(':')) => {
+                    ":"
+                }
+                _ => "@",
+            };
+            let version =
+                package.version.map(|version| format!("{separator}{version}")).unwrap_or_default();
+            set("package", format!("{}{version}", package.name).into());
+            // Anyone can name a program `npx`. Once it runs it has npm's path no longer, though.
+            if launch.command.starts_with('/') && package.ecosystem != Ecosystem::Npm {
+                set("command", launch.command.clone().into());
+            }
+        } else {
+            let reader = chain().next_back()?;
+            let is_absolute = reader.command.starts_with('/');
+            set(
+                "command",
+                if is_absolute { &reader.command } else { base_name(&reader.command) }.into(),
+            );
+            if !reader.cut && !reader.masked {
+                set("args", json!(reader.args));
+            }
+            if let Some(digest) = reader.digests.last() {
+                set("sha256", digest.clone().into());
+            }
+        }
+        Some(Self::Stdio(entry))
+    }
+
+    /// As an item of a list. JSON's strings are YAML's too.
+    fn yaml(&self) -> String {
+        let escape = |c: char| {
+            if c.escape_debug().len() > 2 { format!("\\U{:08x}", c as u32) } else { c.into() }
+        };
+        let scalar = |value: &Value| value.to_string().chars().map(escape).collect::<String>();
+        match self {
+            Self::Url(url) => format!("- {}", scalar(&json!(url))),
+            Self::Stdio(entry) => {
+                let lines: Vec<_> =
+                    entry.iter().map(|(key, value)| format!("{key}: {}", scalar(value))).collect();
+                format!("- {}", lines.join("\n  "))
+            }
+        }
+    }
+}
+
+/// The entry that admits one server, and the list that it belongs in.
+pub fn admission(profile: &Profile) -> Option<(&'static str, String)> {
+    let admission = Admission::of(profile)?;
+    let list = if matches!(admission, Admission::Url(_)) {
+        "shadow_mcp_allowed_urls"
+    } else {
+        "stdio.exception_list"
+    };
+    Some((list, admission.yaml()))
+}
+
+/// The policy as commented YAML, and as JSON.
+pub fn suggest(seen: &[Seen]) -> (String, Value) {
+    let mut entries: BTreeMap<String, (Admission, Vec<&Seen>)> = BTreeMap::new();
+    for (admission, seen) in
+        seen.iter().filter_map(|seen| Some((Admission::of(&seen.profile)?, seen)))
+    {
+        entries.entry(admission.yaml()).or_insert((admission, Vec::new())).1.push(seen);
+    }
+    let (mut stdio, mut urls) = ((String::new(), Vec::new()), (String::new(), Vec::new()));
+    for (yaml, (admission, seen)) in entries {
+        let ((text, values), indent, value) = match admission {
+            Admission::Stdio(entry) => (&mut stdio, "    ", Value::Object(entry)),
+            Admission::Url(url) => (&mut urls, "  ", url.into()),
+        };
+        let is_blocked = seen.iter().all(|seen| seen.is_blocked);
+        let notes = seen.iter().map(|seen| format!("# {}", comment(&seen.note)));
+        let warning =
+            is_blocked.then(|| "# The policy in force blocks it, so it is left out:".to_owned());
+        let lines =
+            yaml.lines().map(|line| format!("{}{line}", if is_blocked { "# " } else { "" }));
+        text.extend(
+            notes.take(8).chain(warning).chain(lines).map(|line| format!("{indent}{line}\n")),
+        );
+        values.extend((!is_blocked).then_some(value));
+    }
+    let list = |(text, values): &(String, Vec<Value>)| {
+        format!("{}\n{text}", if values.is_empty() { " []" } else { "" })
+    };
+    let yaml = format!(
+        "# Drafted by `mcpward policy suggest`. It denies every MCP server but those that were seen.
+# Take out what should not be there, and rehearse the rest with `mcpward policy replay`.
+sources: [shadow_mcp]
+action: block
+shadow_mcp_disposition: block_all
+
+# A `sha256` stops matching when its file is upgraded.
+stdio:
+  exception_list:{}
+# An entry stands for every path on its host and port. TLS to these hosts will be terminated, so run
+# `mcpward ca install` and restart their clients first, or list them under `tls.passthrough`.
+shadow_mcp_allowed_urls:{}",
+        list(&stdio),
+        list(&urls),
+    );
+    let json = json!({
+        "sources": ["shadow_mcp"],
+        "action": "block",
+        "shadow_mcp_disposition": "block_all",
+        "stdio": {"exception_list": stdio.1},
+        "shadow_mcp_allowed_urls": urls.1,
+    });
+    (yaml, json)
+}
+
+/// Nothing in it can end the line.
+fn comment(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() || c.escape_debug().len() > 2 { ' ' } else { c })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{
+        identity::{Identity, Launch, Server},
+        inventory::{Rehearsal, State},
+        json::tests::seeded,
+        policy::{Policy, Source},
+    };
+
+    fn profile(command: &str, args: Vec<String>) -> Profile {
+        let chain = vec![Launch { command: command.into(), args, ..Launch::default() }];
+        Profile::of(&Server::new(String::new(), Identity { chain, ..Identity::default() }))
+    }
+
+    fn drafted(profile: &Profile, note: &str) -> Policy {
+        let (text, _) =
+            suggest(&[Seen { profile: profile.clone(), is_blocked: false, note: note.into() }]);
+        Policy::compile(&[Source { path: "a.yaml".into(), text }], false).unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn no_name_or_argument_breaks_the_draft(args in prop::collection::vec("[a \"'#:\\\\\n\u{85}\u{2028}\u{7f}\u{feff}é]{0,6}", 0..3), note in "[a:\n\r\u{85}\u{2028}]{0,9}") {
+            let seen = profile("/srv/server", args);
+            let policy = drafted(&seen, &note);
+            prop_assert_eq!(Rehearsal::new(&policy, &seen).connection(true), []);
+            prop_assert_eq!(policy.coverage(&profile("/srv/other", Vec::new()).server()).coverage, State::Blocked);
+        }
+    }
+
+    #[test]
+    fn a_package_is_admitted_at_its_version_alone() {
+        for (runner, before, after) in [
+            ("/bin/npx", "-y @a/b@1.0", "-y @a/b@1.1"),
+            ("/bin/uvx", "b==1.0 --token s3cret-value", "b==1.1"),
+            (
+                "/bin/uvx",
+                "--from git+https://h.test/a/b@v1 b",
+                "--from git+https://h.test/a/c@v1 b",
+            ),
+            ("/bin/docker", "run -i r.test:5000/b:1", "run -i r.test:5000/b:2"),
+            ("/bin/docker", "run -i b@sha256:0a", "run -i b@sha256:0b"),
+        ] {
+            let [before, after] = [before, after]
+                .map(|line| profile(runner, line.split(' ').map(String::from).collect()));
+            let policy = drafted(&before, "");
+            assert_eq!(
+                [before, after].map(|seen| policy.coverage(&seen.server()).coverage),
+                [State::Enforced, State::Blocked],
+                "{runner}"
+            );
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Links what a server's processes did to the tool calls that were in flight.
+
+use std::{collections::VecDeque, net::SocketAddr, time::SystemTime};
+
+use super::Session;
+use crate::{
+    event::Detail,
+    mcp::{Kind, pending::Call},
+};
+
+/// Word of an activity can come after its call has ended.
+const MAX_RECENT: usize = 256;
+const MAX_PER_CALL: u32 = 256;
+/// Overlapping calls that an event names.
+const MAX_NAMED: usize = 8;
+
+#[derive(Clone, Debug)]
+pub enum Activity {
+    Ran {
+        pid: u32,
+        command: String,
+        args: Vec<String>,
+    },
+    /// `child` is the pid and the name of the process, unless that is the server itself.
+    Connected {
+        address: SocketAddr,
+        child: Option<(u32, String)>,
+    },
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Effects {
+    /// Tool calls that have ended, each with the time.
+    recent: VecDeque<(Call, SystemTime)>,
+    /// The call that the last activity was linked to, and how many were.
+    counted: (u64, u32),
+}
+
+impl Effects {
+    pub fn ended(&mut self, call: &Call, now: SystemTime) {
+        if call.target.kind == Kind::Tool {
+            if self.recent.len() == MAX_RECENT {
+                self.recent.pop_front();
+            }
+            self.recent.push_back((call.clone(), now));
+        }
+    }
+}
+
+impl Session {
+    /// Records what the server did at `time`, if a tool call was in flight then.
+    pub fn note(&mut self, activity: Activity, time: SystemTime) {
+        let ended =
+            self.effects.recent.iter().filter(|(_, ended)| *ended >= time).map(|(call, _)| call);
+        let mut calls: Vec<_> = ended
+            .chain(self.client_requests.calls())
+            .filter(|call| call.target.kind == Kind::Tool && call.started <= time)
+            .collect();
+        // The latest is the likeliest.
+        calls.sort_unstable_by_key(|call| std::cmp::Reverse(call.event));
+        let calls: Vec<_> = calls
+            .iter()
+            .take(MAX_NAMED)
+            .map(|call| (call.event, call.target.name.clone()))
+            .collect();
+        let Some(&(likeliest, _)) = calls.first() else {
+            return;
+        };
+        let (call, count) = &mut self.effects.counted;
+        *count = if std::mem::replace(call, likeliest) == likeliest {
+            count.saturating_add(1)
+        } else {
+            0
+        };
+        let detail = match *count {
+            ..MAX_PER_CALL => Detail::Effect { activity, calls },
+            MAX_PER_CALL => Detail::Gap {
+                cause: "worker",
+                description: format!(
+                    "a tool call ran or connected over {MAX_PER_CALL} times, and the rest goes unrecorded"
+                ),
+                count: 1,
+            },
+            _ => return,
+        };
+        self.emit(self.shared.next_id(time), time, detail);
+    }
+}

@@ -1,0 +1,211 @@
+//! Finds MCP clients' configuration files. They are only read.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    env,
+    fs::{self, File},
+    io::{self, Read},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use mcpward_engine::{
+    identity::{Launch, base_name},
+    inventory::{Profile, configs},
+};
+
+use super::servers::{Entry, Standing};
+use crate::{cli::say, policy_files::Invalid};
+
+/// Below a home folder or a project's. One that ends in `/` is a folder of them.
+const FILES: [&str; 35] = [
+    ".mcp.json",
+    "mcp.json",
+    "claude_desktop_config.json",
+    "opencode.json",
+    "opencode.jsonc",
+    ".claude.json",
+    ".amazonq/mcp.json",
+    ".amazonq/cli-agents/",
+    ".aws/amazonq/mcp.json",
+    ".aws/amazonq/cli-agents/",
+    ".codeium/windsurf/mcp_config.json",
+    ".codex/config.toml",
+    ".config/Claude/claude_desktop_config.json",
+    ".config/Code/User/globalStorage/saoudrizwan.claude-dev/settings/cline_mcp_settings.json",
+    ".config/Code/User/mcp.json",
+    ".config/Code/User/settings.json",
+    ".config/amp/settings.json",
+    ".config/goose/config.yaml",
+    ".config/opencode/opencode.json",
+    ".config/opencode/opencode.jsonc",
+    ".config/zed/settings.json",
+    ".continue/config.yaml",
+    ".continue/mcpServers/",
+    ".copilot/mcp-config.json",
+    ".cursor/mcp.json",
+    ".gemini/settings.json",
+    ".kiro/settings/mcp.json",
+    ".lmstudio/mcp.json",
+    ".qwen/settings.json",
+    ".roo/mcp.json",
+    ".vscode-server/data/User/mcp.json",
+    ".vscode/mcp.json",
+    ".vscode/settings.json",
+    ".windsurf/mcp.json",
+    ".zed/settings.json",
+];
+/// Folders that hold projects or plugins, though they are hidden.
+const HIDDEN_PROJECTS: [&str; 3] = [".claude/plugins", ".gemini/extensions", ".kiro/powers"];
+const SYSTEM_FILES: [&str; 2] =
+    ["/etc/claude-code/managed-mcp.json", "/etc/gemini-cli/settings.json"];
+const EXTENSIONS: [&str; 5] = ["json", "jsonc", "toml", "yaml", "yml"];
+/// How far below each starting point projects are looked for.
+const MAX_DEPTH: usize = 4;
+const MAX_FOLDERS: usize = 20_000;
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// Adds the servers that the files under `places` name, or without any, those in the usual places.
+pub fn add(entries: &mut Vec<Entry>, places: &[PathBuf]) -> Result<()> {
+    let mut files = BTreeSet::new();
+    for place in places {
+        let status = fs::metadata(place)
+            .map_err(|error| Invalid(format!("{}: {error}", place.display())))?;
+        files.extend(if status.is_dir() {
+            [search(place), settings_in(place)].concat()
+        } else {
+            vec![place.clone()]
+        });
+    }
+    if places.is_empty() {
+        files.extend(usual_folders().iter().flat_map(|folder| search(folder)));
+        files.extend(SYSTEM_FILES.iter().map(PathBuf::from).filter(|file| file.exists()));
+    }
+    for file in files {
+        let name = file.display().to_string();
+        match read(&file)
+            .map_err(|error| error.to_string())
+            .and_then(|text| configs::parse(&name, &text))
+        {
+            Ok(servers) => servers.into_iter().for_each(|server| merge(entries, server, &name)),
+            Err(why) if places.contains(&file) => {
+                return Err(Invalid(format!("{name}: {why}")).into());
+            }
+            Err(why) => say(format_args!("warning: {name} is left out: {why}")),
+        }
+    }
+    Ok(())
+}
+
+fn merge(entries: &mut Vec<Entry>, configured: configs::Configured, file: &str) {
+    let line = |launch: &Launch| (base_name(&launch.command).to_owned(), launch.args.clone());
+    let written = configured.profile.identity.chain.first().map(line);
+    let has_run = |profile: &Profile| {
+        profile.identity.chain.iter().any(|launch| Some(line(launch)) == written)
+    };
+    let is_it = |entry: &Entry| match entry.sightings.is_empty() {
+        true => {
+            entry.server.place() == configured.profile.describe().place()
+                && entry.server.name.as_ref() == Some(&configured.name)
+        }
+        false => {
+            entry.server.id == configured.profile.id
+                || entry.sightings.iter().any(|sighting| has_run(&sighting.profile))
+        }
+    };
+    let place = entries.iter().position(is_it).unwrap_or(entries.len());
+    if place == entries.len() {
+        let reason = if configured.is_enabled {
+            "a client is configured to use it"
+        } else {
+            "a client has it, switched off"
+        };
+        entries.push(Entry::new(
+            configured.profile.describe(),
+            Standing::NotRun { coverage: "not_run", reason },
+        ));
+        entries[place].server.name = Some(configured.name);
+    }
+    entries[place].configured_in.insert(file.into());
+}
+
+/// The working folder and one's own home. Root gets everyone's.
+fn usual_folders() -> BTreeSet<PathBuf> {
+    let mut folders: BTreeSet<_> = env::home_dir().into_iter().chain(env::current_dir()).collect();
+    if rustix::process::geteuid().is_root() {
+        let accounts = fs::read_to_string("/etc/passwd").unwrap_or_default();
+        let is_home = |folder: &&str| {
+            ["/home/", "/root", "/var/lib/", "/srv/", "/opt/"]
+                .iter()
+                .any(|start| folder.starts_with(start))
+        };
+        folders.extend(
+            accounts
+                .lines()
+                .filter_map(|line| line.split(':').nth(5))
+                .filter(is_home)
+                .map(PathBuf::from),
+        );
+        folders.extend(
+            fs::read_dir("/home").into_iter().flatten().flatten().map(|entry| entry.path()),
+        );
+    }
+    folders
+}
+
+fn search(top: &Path) -> Vec<PathBuf> {
+    let (mut queue, mut files) = (VecDeque::from([(top.to_owned(), 0)]), Vec::new());
+    queue.extend(HIDDEN_PROJECTS.map(|folder| (top.join(folder), 0)));
+    for _ in 0..MAX_FOLDERS {
+        let Some((folder, depth)) = queue.pop_front() else {
+            return files;
+        };
+        for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            for known in FILES.iter().filter(|known| known.split('/').next() == Some(&name)) {
+                let path = folder.join(known);
+                files.extend(if known.ends_with('/') {
+                    settings_in(&path)
+                } else {
+                    Vec::from_iter(path.exists().then_some(path))
+                });
+            }
+            let is_project = !name.starts_with('.')
+                && !matches!(&*name, "node_modules" | "target" | "venv" | "proc" | "sys");
+            if is_project && depth < MAX_DEPTH && entry.file_type().is_ok_and(|kind| kind.is_dir())
+            {
+                queue.push_back((entry.path(), depth + 1));
+            }
+        }
+    }
+    say(format_args!(
+        "warning: only the first {MAX_FOLDERS} folders below {} were searched",
+        top.display()
+    ));
+    files
+}
+
+fn settings_in(folder: &Path) -> Vec<PathBuf> {
+    let is_settings = |path: &PathBuf| {
+        path.extension()
+            .is_some_and(|found| EXTENSIONS.iter().any(|known| found.eq_ignore_ascii_case(known)))
+    };
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(is_settings)
+        .collect()
+}
+
+fn read(path: &Path) -> io::Result<String> {
+    let status = fs::metadata(path)?;
+    if !status.is_file() || status.len() > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is not a regular file of at most 64 MiB"));
+    }
+    io::read_to_string(
+        File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?.take(MAX_FILE_BYTES),
+    )
+}

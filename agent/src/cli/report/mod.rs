@@ -1,0 +1,112 @@
+//! The commands that report on what the agent has seen.
+
+pub mod configured;
+pub mod doctor;
+pub mod events;
+pub mod pins;
+pub mod replay;
+pub mod servers;
+pub mod status;
+pub mod suggest;
+pub mod why;
+
+use std::{
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, bail};
+use rusqlite::Connection;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{print, say};
+use crate::{
+    control::{self, Request},
+    policy_files::Invalid,
+    state::{self, State},
+    store::{
+        self,
+        query::{Query, Sighting},
+    },
+};
+
+/// Where answers come from.
+pub enum Source {
+    Database(Connection),
+    /// For a user who cannot open the database.
+    Agent(PathBuf),
+}
+
+/// The folder that was given. Otherwise that of the host's agent if it answers, or else one's own.
+pub fn folder(given: Option<PathBuf>) -> Result<PathBuf> {
+    let system = Path::new(state::SYSTEM_FOLDER);
+    State::new(given.or_else(|| control::connect(system).ok().map(|_| system.to_owned())), None)
+        .place()
+}
+
+impl Source {
+    pub fn open(given: Option<PathBuf>) -> Result<Self> {
+        let folder = folder(given)?;
+        match rustix::fs::access(folder.join(store::FILE), rustix::fs::Access::READ_OK)
+            .map_err(std::io::Error::from)
+        {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                say(format_args!("nothing has been recorded in {}", folder.display()));
+                Ok(Self::Database(store::empty()?))
+            }
+            Err(_) if control::connect(&folder).is_ok() => Ok(Self::Agent(folder)),
+            Err(error) => bail!(
+                "cannot read the state in {} ({error}), and no agent runs there to ask; try sudo",
+                folder.display()
+            ),
+            Ok(()) => Ok(Self::Database(store::open(&folder)?)),
+        }
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, query: Query) -> Result<T> {
+        match self {
+            Self::Database(database) => Ok(serde_json::from_value(query.answer(database, None)?)?),
+            Self::Agent(folder) => control::ask(folder, &Request::Query(query)),
+        }
+    }
+
+    pub fn database(&self) -> Result<&Connection> {
+        match self {
+            Self::Database(database) => Ok(database),
+            Self::Agent(folder) => {
+                bail!("this needs the state in {}, which is root's; use sudo", folder.display())
+            }
+        }
+    }
+}
+
+/// The ids of the servers that `wanted` is the id, the start of the id, the name, the package or the
+/// URL of.
+pub fn find_servers(sightings: &[Sighting], wanted: &str) -> Result<Vec<String>, Invalid> {
+    const SHORTEST_PREFIX: usize = 4;
+    let wanted = wanted.trim().to_lowercase();
+    let fits = |sighting: &&Sighting| {
+        let described = sighting.profile.describe();
+        let names = [described.name, described.package, described.url];
+        (wanted.len() >= SHORTEST_PREFIX && described.id.starts_with(&wanted))
+            || names.iter().flatten().any(|name| {
+                name.to_lowercase().trim_end_matches('/') == wanted.trim_end_matches('/')
+            })
+    };
+    let mut ids: Vec<_> =
+        sightings.iter().filter(fits).map(|sighting| sighting.profile.id.clone()).collect();
+    ids.sort();
+    ids.dedup();
+    match ids.is_empty() {
+        true => Err(Invalid(format!(
+            "no server has the id, name, package or URL {wanted:?}; `mcpward servers` lists them"
+        ))),
+        false => Ok(ids),
+    }
+}
+
+/// Prints `value` as JSON, or else what `words` makes of it.
+pub fn show<T: Serialize>(json: bool, value: &T, words: impl FnOnce(&T) -> String) -> Result<()> {
+    let text = if json { serde_json::to_string_pretty(value)? + "\n" } else { words(value) };
+    Ok(print(text.as_bytes())?)
+}

@@ -1,0 +1,180 @@
+//! `mcpward policy replay`.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use anyhow::Result;
+use mcpward_engine::{
+    inventory::{Hit, Rehearsal, State},
+    policy::Policy,
+};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{Source, show};
+use crate::{
+    cli::table::{count, plain, short, table},
+    store::query::{self, Sighting, history},
+};
+
+#[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
+struct Outcome {
+    server_id: String,
+    name: Option<String>,
+    /// Its command line or URL.
+    server: String,
+    user: Option<String>,
+    /// The tool, resource or prompt. `None` for the server as a whole.
+    target: Option<String>,
+    #[serde(flatten)]
+    hit: Hit,
+}
+
+#[derive(Serialize)]
+struct Counted {
+    #[serde(flatten)]
+    outcome: Outcome,
+    calls: i64,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    servers: usize,
+    calls: i64,
+    calls_with_content: i64,
+    /// A pattern cannot match what was masked.
+    calls_with_masked_content: i64,
+    /// Their clients must trust the agent's CA.
+    terminated_hosts: BTreeSet<String>,
+    outcomes: Vec<Counted>,
+}
+
+#[derive(Default)]
+struct Tally(BTreeMap<Outcome, i64>);
+
+impl Tally {
+    /// Returns whether one of the hits blocks.
+    fn add(
+        &mut self,
+        sighting: &Sighting,
+        target: Option<&str>,
+        hits: Vec<Hit>,
+        calls: i64,
+    ) -> bool {
+        let blocks = hits.iter().any(|hit| hit.blocks);
+        for hit in hits {
+            let described = sighting.profile.describe();
+            let (server, user, target) =
+                (described.place(), sighting.profile.user(), target.map(String::from));
+            *self
+                .0
+                .entry(Outcome {
+                    server_id: described.id,
+                    name: described.name,
+                    server,
+                    user,
+                    target,
+                    hit,
+                })
+                .or_default() += calls;
+        }
+        blocks
+    }
+}
+
+pub fn replay(source: &Source, policy: &Policy, since: i64, json: bool) -> Result<()> {
+    let database = source.database()?;
+    let mut sightings = query::sightings(database, None)?;
+    sightings.retain(|sighting| sighting.last_seen >= since);
+    let (mut report, mut tally, mut admitted) =
+        (Report::default(), Tally::default(), HashMap::new());
+    report.servers =
+        sightings.iter().map(|sighting| &sighting.profile.id).collect::<BTreeSet<_>>().len();
+    for sighting in &sightings {
+        report.calls += sighting.calls;
+        let rehearsal = Rehearsal::new(policy, &sighting.profile);
+        if tally.add(sighting, None, rehearsal.connection(sighting.calls > 0), sighting.calls) {
+            continue;
+        }
+        let url = sighting.profile.remote.as_ref().map(|remote| &remote.url).filter(|url| url.tls);
+        let is_terminated = policy.coverage(&sighting.profile.server()).coverage == State::Enforced;
+        report.terminated_hosts.extend(url.filter(|_| is_terminated).map(|url| url.authority()));
+        for used in history::uses(database, sighting.row, since)? {
+            tally.add(
+                sighting,
+                Some(&used.target),
+                rehearsal.call(&used.method, &used.target),
+                used.calls,
+            );
+        }
+        admitted.insert(sighting.profile.key(), (sighting, rehearsal));
+    }
+    history::for_each_content(database, since, |content| {
+        report.calls_with_content += 1;
+        report.calls_with_masked_content += i64::from(content.was_masked);
+        let Some((sighting, rehearsal)) = admitted.get(&content.sighting) else { return };
+        let request: Value = serde_json::from_str(&content.request).unwrap_or_default();
+        let target = request["params"]["name"]
+            .as_str()
+            .or(request["params"]["uri"].as_str())
+            .unwrap_or_default();
+        // What the name alone leads to is counted already.
+        let counted = rehearsal.call(request["method"].as_str().unwrap_or_default(), target);
+        let mut hits = rehearsal.exchange(&content.request, content.answer.as_deref());
+        hits.retain(|hit| !counted.iter().any(|counted| counted.blocks || counted == hit));
+        tally.add(sighting, Some(target), hits, 1);
+    })?;
+    report.outcomes =
+        tally.0.into_iter().map(|(outcome, calls)| Counted { outcome, calls }).collect();
+    report.outcomes.sort_by_key(|counted| !counted.outcome.hit.blocks);
+    show(json, &report, words)
+}
+
+fn words(report: &Report) -> String {
+    let row = |Counted { outcome, calls }: &Counted| {
+        vec![
+            if outcome.hit.blocks { "block" } else { "report" }.into(),
+            outcome.server_id.clone(),
+            short(&outcome.server, 56),
+            outcome.user.clone().unwrap_or_default(),
+            short(outcome.target.as_deref().unwrap_or("(the server)"), 40),
+            calls.to_string(),
+            format!("{} ({})", outcome.hit.reason, outcome.hit.rule),
+        ]
+    };
+    let mut text = format!(
+        "Replayed {} to {}.\n",
+        count(report.calls, "call"),
+        count(report.servers as i64, "server")
+    );
+    if !report.outcomes.iter().any(|counted| counted.outcome.hit.blocks) {
+        text += "Nothing would have been blocked.\n";
+    }
+    if !report.outcomes.is_empty() {
+        text += &format!(
+            "\n{}\n",
+            table(
+                &["WOULD", "ID", "SERVER", "USER", "WHAT", "CALLS", "WHY"],
+                report.outcomes.iter().map(row)
+            )
+        );
+    }
+    if report.calls_with_content < report.calls {
+        let missing = count(report.calls - report.calls_with_content, "call");
+        text += &format!(
+            "Rules on content were not tried on {missing}, whose content is not on record (--record-content).\n"
+        );
+    }
+    if report.calls_with_masked_content > 0 {
+        let masked = count(report.calls_with_masked_content, "call");
+        text += &format!(
+            "Secrets or personal data are masked in {masked}, so a pattern for those would match more.\n"
+        );
+    }
+    if !report.terminated_hosts.is_empty() {
+        let hosts = plain(&report.terminated_hosts.iter().cloned().collect::<Vec<_>>().join(", "));
+        text += &format!(
+            "TLS would be terminated for {hosts}. Their clients must trust the agent's CA (`mcpward ca install`).\n"
+        );
+    }
+    text
+}

@@ -1,0 +1,164 @@
+//! `mcpward why`: what was blocked, and what would let it through.
+
+use anyhow::Result;
+use mcpward_engine::{event::Severity, inventory::admission};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{
+    Source,
+    events::{server, target, text, time},
+    servers::indented,
+    show,
+};
+use crate::{
+    cli::table::{facts, plain},
+    policy_files::Invalid,
+    store::query::{
+        Query, Sighting,
+        events::{Filter, Page},
+    },
+};
+
+/// Of so many recent blocks, so many that differ are shown.
+const LOOKED_AT: u32 = 200;
+const SHOWN: usize = 5;
+
+#[derive(Serialize)]
+struct Explanation {
+    time: String,
+    event_id: Value,
+    /// Otherwise the rule only reported it.
+    blocked: bool,
+    user: String,
+    server: String,
+    server_id: String,
+    target: Option<String>,
+    rule: String,
+    file: Option<String>,
+    reason: String,
+    detected: String,
+    remedy: String,
+    /// For the policy, in YAML.
+    entry: Option<String>,
+}
+
+pub fn explain(source: &Source, id: Option<u64>, json: bool) -> Result<()> {
+    let severity = Some(if id.is_some() { Severity::Warn } else { Severity::Error } as u8);
+    let filter = Filter {
+        id,
+        severity,
+        name: Some("mcp_policy_violation".into()),
+        last: Some(LOOKED_AT),
+        ..Filter::default()
+    };
+    let page: Page = source.ask(Query::Events(filter.into()))?;
+    if let Some(id) = id.filter(|_| page.events.is_empty()) {
+        return Err(
+            Invalid(format!("event {id} is not a violation on record that you may see")).into()
+        );
+    }
+    let sightings: Vec<Sighting> = source.ask(Query::Sightings)?;
+    let mut found: Vec<Explanation> = Vec::new();
+    for explained in page.events.iter().rev().map(|event| explanation(event, &sightings)) {
+        let key = |one: &Explanation| {
+            (one.server_id.clone(), one.user.clone(), one.rule.clone(), one.detected.clone())
+        };
+        if found.len() < SHOWN && !found.iter().any(|known| key(known) == key(&explained)) {
+            found.push(explained);
+        }
+    }
+    show(json, &found, |found| match found.is_empty() {
+        true => "Nothing on record was blocked.\n".into(),
+        false => found.iter().map(words).collect::<Vec<_>>().join("\n"),
+    })
+}
+
+fn explanation(event: &Value, sightings: &[Sighting]) -> Explanation {
+    let field = |key| text(event, key).unwrap_or_default().to_owned();
+    let (rule, server_id) = (field("policy.check"), field("server_id"));
+    let file = text(event, "policy.file").unwrap_or("the policy");
+    let is_it = |sighting: &&Sighting| {
+        sighting.profile.id == server_id
+            && sighting.profile.uid().map(|uid| uid.to_string()).as_deref()
+                == text(event, "user.id")
+    };
+    let admitting = sightings.iter().find(is_it).and_then(|sighting| admission(&sighting.profile));
+    let (url, kind) = (Value::from(field("url.full")), field("violation.type"));
+    let add =
+        |list: &str, entry: String| (format!("Add this entry to `{list}` in {file}"), Some(entry));
+    let advice = |text: String| (text, None);
+    let (remedy, entry) = match (&*rule, admitting) {
+        ("shadow_mcp", _) if field("description").contains("block list") => {
+            advice(format!("Take its URL out of `shadow_mcp_blocked_urls` in {file}"))
+        }
+        ("deny_stdio" | "shadow_mcp", Some((list, entry))) => add(list, entry),
+        ("deny_list", _) => advice(format!(
+            "Take its entry out of `stdio.deny_list` in {file}; no exception lifts that"
+        )),
+        ("check_allowed_http_servers", _) if kind.starts_with("Unauthenticated") => {
+            advice("Configure your client with credentials for this server".into())
+        }
+        ("check_allowed_http_servers", _) => add("http_servers.exception_list", format!("- {url}")),
+        ("unknown_hosts", _) => (
+            format!(
+                "Add this entry to `tls.inspect` in {file}, or to `tls.ignore` if it is not MCP"
+            ),
+            Some(format!("- {url}")),
+        ),
+        ("check_tool_pinning", _) => advice(format!(
+            "Review the change with `mcpward pins`, and run `mcpward pins accept {server_id}`"
+        )),
+        ("check_interception", _) => advice(
+            "Remove what the reason names. No policy entry lifts this while a rule enforces".into(),
+        ),
+        ("check_protocol" | "check_mirrored_headers", _) => {
+            advice("Mend the program that sent the message. No policy entry lifts this".into())
+        }
+        _ if kind.ends_with("Request Denied") || kind.ends_with("Response Filtered") => {
+            advice(format!(
+                "Take the name, or the wildcard that fits it, out of this server's `deny_list` in {file}"
+            ))
+        }
+        _ => advice(format!(
+            "Send other content, or narrow the pattern in {file} or set `remediate: false` on it"
+        )),
+    };
+    Explanation {
+        time: time(event),
+        event_id: event["attributes"]["event_id"].clone(),
+        blocked: text(event, "type") == Some("remediation"),
+        user: text(event, "user.name").map_or_else(|| field("user.id"), String::from),
+        server: server(event).into(),
+        target: target(event),
+        file: text(event, "policy.file").map(String::from),
+        reason: text(event, "violation.reason").map_or(kind, String::from),
+        detected: field("violation.content"),
+        server_id,
+        rule,
+        remedy,
+        entry,
+    }
+}
+
+fn words(why: &Explanation) -> String {
+    let what = why
+        .target
+        .as_ref()
+        .map_or(why.server.clone(), |target| format!("{target} on {}", why.server));
+    let rule = format!(
+        "{}{}",
+        why.rule,
+        why.file.as_ref().map(|file| format!(" in {file}")).unwrap_or_default()
+    );
+    let head = facts([
+        (if why.blocked { "Blocked" } else { "Reported" }, what),
+        ("When", format!("{} (event {})", why.time, why.event_id)),
+        ("User", why.user.clone()),
+        ("Why", why.reason.clone()),
+        ("Rule", rule),
+        ("Detected", why.detected.replace('\n', " ")),
+    ]);
+    let entry = why.entry.as_ref().map_or(".\n".into(), |entry| format!(":\n{}", indented(entry)));
+    format!("{head}{}{entry}", plain(&why.remedy))
+}

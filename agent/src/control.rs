@@ -1,0 +1,131 @@
+//! The control socket: one line of JSON each way. The kernel says who is asking, and anyone but
+//! root gets only what is their own.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File, Permissions},
+    io::{self, BufRead, BufReader, Read, Write},
+    os::{
+        fd::AsRawFd,
+        unix::{
+            fs::PermissionsExt,
+            net::{UnixListener, UnixStream},
+        },
+    },
+    path::Path,
+    sync::{Arc, Mutex},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use crate::{lock, store::query::Query};
+
+const FILE: &str = "control.sock";
+const MAX_REQUEST_BYTES: u64 = 64 * 1024;
+const MAX_REQUESTS_PER_USER: usize = 8;
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Gives a [`Status`].
+    Status,
+    Query(Query),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub pid: u32,
+    pub worker_pid: u32,
+    pub started: String,
+    pub scope: String,
+    /// `enforcing` or `observing`.
+    pub mode: String,
+    pub policy_files: Vec<String>,
+    /// Why the files are not the policy in force.
+    pub policy_error: Option<String>,
+    pub records_content: bool,
+}
+
+/// A socket's path may have only 107 bytes, however long that of its folder is.
+fn at<T>(folder: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let folder =
+        File::from(rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
+    work(Path::new(&format!("/proc/self/fd/{}/{FILE}", folder.as_raw_fd())))
+}
+
+pub fn connect(folder: &Path) -> io::Result<UnixStream> {
+    at(folder, |path| UnixStream::connect(path))
+}
+
+/// `None` if another agent answers there, which only a daemon displaces.
+pub fn listen(folder: &Path, is_daemon: bool) -> io::Result<Option<UnixListener>> {
+    let turn = File::open(folder)?;
+    turn.lock()?;
+    if !is_daemon && connect(folder).is_ok() {
+        return Ok(None);
+    }
+    at(folder, |path| {
+        let _ = fs::remove_file(path);
+        let listener = UnixListener::bind(path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o666))?;
+        Ok(Some(listener))
+    })
+}
+
+pub fn ask<T: DeserializeOwned>(folder: &Path, request: &Request) -> Result<T> {
+    let mut agent = connect(folder)?;
+    agent.set_read_timeout(Some(TIMEOUT))?;
+    writeln!(agent, "{}", serde_json::to_string(request)?)?;
+    let answer: Result<T, String> = serde_json::from_reader(BufReader::new(agent))
+        .map_err(|error| anyhow!("the agent gave no answer: {error}"))?;
+    answer.map_err(|error| anyhow!(error))
+}
+
+/// `answer` gets the asker's uid, unless that is root.
+pub fn serve(
+    listener: UnixListener,
+    answer: impl Fn(&Request, Option<u32>) -> Result<Value> + Send + Sync + 'static,
+) -> io::Result<()> {
+    let answer = Arc::new(answer);
+    let tickets: Mutex<HashMap<u32, Arc<()>>> = Mutex::default();
+    let admit = move |asker: UnixStream| {
+        let uid = rustix::net::sockopt::socket_peercred(&asker)?.uid;
+        let mut tickets = lock(&tickets);
+        tickets.retain(|_, ticket| Arc::strong_count(ticket) > 1);
+        let (ticket, answer) = (tickets.entry(uid.as_raw()).or_default().clone(), answer.clone());
+        if Arc::strong_count(&ticket) > MAX_REQUESTS_PER_USER + 1 {
+            return Ok(());
+        }
+        let reply = move || {
+            let _ticket = ticket;
+            asker
+                .set_read_timeout(Some(TIMEOUT))
+                .and_then(|()| asker.set_write_timeout(Some(TIMEOUT)))?;
+            let mut line = String::new();
+            BufReader::new((&asker).take(MAX_REQUEST_BYTES)).read_line(&mut line)?;
+            let request = serde_json::from_str(&line).map_err(|error| {
+                anyhow!("the agent is of another version, or the request is malformed: {error}")
+            });
+            let answered = request
+                .and_then(|request| answer(&request, (!uid.is_root()).then_some(uid.as_raw())));
+            (&asker)
+                .write_all(&serde_json::to_vec(&answered.map_err(|error| format!("{error:#}")))?)
+        };
+        thread::Builder::new().name("request".into()).spawn(reply).map(drop)
+    };
+    let accept = move || {
+        for asker in listener.incoming() {
+            if asker.and_then(&admit).is_err() {
+                // Out of descriptors or threads, most likely.
+                thread::sleep(Duration::from_millis(50));
+            }
+        }
+    };
+    thread::Builder::new().name("control".into()).spawn(accept).map(drop)
+}

@@ -1,0 +1,47 @@
+//! The recorded calls of one sighting, for `policy replay`.
+
+use anyhow::Result;
+use rusqlite::Connection;
+
+pub struct Use {
+    pub method: String,
+    pub target: String,
+    pub calls: i64,
+}
+
+pub struct Content {
+    pub sighting: String,
+    pub was_masked: bool,
+    pub request: String,
+    pub answer: Option<String>,
+}
+
+/// Those that were used at or after `since`, with all their calls.
+pub fn uses(database: &Connection, sighting: i64, since: i64) -> Result<Vec<Use>> {
+    let mut select = database.prepare_cached(
+        "SELECT method, target, calls FROM uses WHERE sighting = ? AND last_seen >= ?",
+    )?;
+    let uses = select.query_map([sighting, since], |row| {
+        Ok(Use { method: row.get(0)?, target: row.get(1)?, calls: row.get(2)? })
+    })?;
+    Ok(uses.collect::<Result<_, _>>()?)
+}
+
+pub fn for_each_content(
+    database: &Connection,
+    since: i64,
+    mut each: impl FnMut(Content),
+) -> Result<()> {
+    let mut select = database
+        .prepare("SELECT sighting, was_masked, request, answer FROM contents WHERE time >= ?")?;
+    let mut rows = select.query([since])?;
+    while let Some(row) = rows.next()? {
+        each(Content {
+            sighting: row.get(0)?,
+            was_masked: row.get(1)?,
+            request: row.get(2)?,
+            answer: row.get(3)?,
+        });
+    }
+    Ok(())
+}

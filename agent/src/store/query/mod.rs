@@ -1,0 +1,66 @@
+//! What can be asked of the database, by whoever can open it or through the control socket.
+
+pub mod events;
+pub mod history;
+
+use anyhow::Result;
+use mcpward_engine::inventory::{Coverage, Profile};
+use rusqlite::{Connection, Row};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, to_value};
+
+use super::{json, pins};
+
+#[derive(Serialize, Deserialize)]
+pub enum Query {
+    /// Gives a list of [`Sighting`].
+    Sightings,
+    /// Gives a list of [`pins::Stored`].
+    Pins,
+    /// Gives an [`events::Page`].
+    Events(Box<events::Filter>),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sighting {
+    pub row: i64,
+    pub profile: Profile,
+    pub coverage: Coverage,
+    pub first_seen: i64,
+    pub last_seen: i64,
+    pub calls: i64,
+    /// The tools that were called.
+    pub tools: Vec<String>,
+}
+
+impl Query {
+    /// With a `viewer`, the answer has only what is that user's.
+    pub fn answer(&self, database: &Connection, viewer: Option<u32>) -> Result<Value> {
+        Ok(match self {
+            Self::Sightings => to_value(sightings(database, viewer)?)?,
+            Self::Pins => to_value(pins::list(database, viewer)?)?,
+            Self::Events(filter) => to_value(events::page(database, viewer, filter)?)?,
+        })
+    }
+}
+
+/// The latest first.
+pub fn sightings(database: &Connection, viewer: Option<u32>) -> Result<Vec<Sighting>> {
+    let mut select = database.prepare(
+        "SELECT id, profile, coverage, first_seen, last_seen, calls,
+             (SELECT json_group_array(target) FROM uses WHERE sighting = id AND method = 'tools/call')
+         FROM sightings WHERE ?1 IS NULL OR uid = ?1 ORDER BY last_seen DESC",
+    )?;
+    let read = |row: &Row| {
+        Ok(Sighting {
+            row: row.get(0)?,
+            profile: json(row, 1)?,
+            coverage: json(row, 2)?,
+            first_seen: row.get(3)?,
+            last_seen: row.get(4)?,
+            calls: row.get(5)?,
+            tools: json(row, 6)?,
+        })
+    };
+    Ok(select.query_map([viewer], read)?.collect::<Result<_, _>>()?)
+}

@@ -1,0 +1,149 @@
+//! Keeps the database's size bounded. The oldest goes first.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
+
+use super::micros;
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+/// Short-lived processes that share a database take turns at this.
+const AT_MOST_EVERY: Duration = Duration::from_secs(50);
+
+struct Limits {
+    /// A flood of calls pushes out no violation, since these are counted apart.
+    events: i64,
+    warnings: i64,
+    event_age: Duration,
+    sightings_per_user: i64,
+    sighting_age: Duration,
+    uses_per_sighting: i64,
+    content_bytes: i64,
+    content_age: Duration,
+}
+
+const LIMITS: Limits = Limits {
+    events: 2_000_000,
+    warnings: 200_000,
+    event_age: DAY.saturating_mul(90),
+    sightings_per_user: 2048,
+    sighting_age: DAY.saturating_mul(180),
+    uses_per_sighting: 2048,
+    content_bytes: 1 << 30,
+    content_age: DAY.saturating_mul(14),
+};
+
+pub fn trim_if_due(database: &mut Connection, now: SystemTime) -> Result<()> {
+    let last = database.query_one(
+        "SELECT CAST(value AS INTEGER) FROM facts WHERE name = 'trimmed'",
+        [],
+        |row| row.get::<_, i64>(0),
+    );
+    if last
+        .optional()?
+        .is_none_or(|last| !(micros(now - AT_MOST_EVERY)..=micros(now)).contains(&last))
+    {
+        trim(database, &LIMITS, now)?;
+    }
+    Ok(())
+}
+
+fn trim(database: &mut Connection, limits: &Limits, now: SystemTime) -> Result<()> {
+    let transaction = database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let before = |age| micros(now.checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH));
+    let run = |sql, values: &[&dyn rusqlite::ToSql]| transaction.execute(sql, values);
+    // Rows are in the order of time, so each of these reads little more than it deletes.
+    let gone = run("DELETE FROM events WHERE severity <= 9 AND sequence <= (SELECT max(sequence) FROM events) - ?", params![limits.events])?
+        + run(
+            "DELETE FROM events WHERE severity > 9 AND sequence <=
+             (SELECT sequence FROM events WHERE severity > 9 ORDER BY sequence DESC LIMIT 1 OFFSET ?)",
+            params![limits.warnings],
+        )?
+        + run(
+            "DELETE FROM events WHERE sequence < coalesce(
+             (SELECT sequence FROM events WHERE time >= ? ORDER BY sequence LIMIT 1), 1 << 62)",
+            params![before(limits.event_age)],
+        )?;
+    if gone > 0 {
+        // A live session whose events are all gone keeps its row while it is among the newest.
+        run(
+            "DELETE FROM sessions WHERE id <= (SELECT max(id) FROM sessions) - ?
+             AND id NOT IN (SELECT session FROM events WHERE session IS NOT NULL)",
+            params![limits.warnings],
+        )?;
+    }
+    let gone = run(
+        "DELETE FROM sightings WHERE last_seen < ? OR id IN (SELECT id FROM
+         (SELECT id, row_number() OVER (PARTITION BY uid ORDER BY last_seen DESC) AS place FROM sightings) WHERE place > ?)",
+        params![before(limits.sighting_age), limits.sightings_per_user],
+    )?;
+    if gone > 0 {
+        run(
+            "DELETE FROM pins WHERE (server, uid) NOT IN (SELECT server, coalesce(uid, -1) FROM sightings)",
+            params![],
+        )?;
+    }
+    run(
+        "DELETE FROM uses WHERE (sighting, method, target) IN (SELECT sighting, method, target FROM
+         (SELECT *, row_number() OVER (PARTITION BY sighting ORDER BY last_seen DESC) AS place FROM uses
+          WHERE sighting IN (SELECT sighting FROM uses GROUP BY sighting HAVING count(*) > ?1)) WHERE place > ?1)",
+        params![limits.uses_per_sighting],
+    )?;
+    run(
+        "DELETE FROM contents WHERE time < ? OR call <= (SELECT max(call) FROM
+         (SELECT call, sum(octet_length(request) + coalesce(octet_length(answer), 0)) OVER (ORDER BY call DESC) AS bytes FROM contents)
+         WHERE bytes > ?)",
+        params![before(limits.content_age), limits.content_bytes],
+    )?;
+    run("INSERT OR REPLACE INTO facts VALUES ('trimmed', CAST(? AS TEXT))", params![micros(now)])?;
+    Ok(transaction.commit()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_go_and_calls_do_not_push_out_violations() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut database = crate::store::open(folder.path()).unwrap();
+        let now = SystemTime::now();
+        for (id, age, severity) in
+            [(1, 99, 17), (2, 1, 13), (3, 1, 17), (4, 1, 9), (5, 1, 17), (6, 1, 9), (7, 1, 9)]
+        {
+            let time = micros(now - DAY * age) + id;
+            let run = |sql| database.execute(sql, params![id, time, severity]).unwrap();
+            run("INSERT INTO events VALUES (NULL, ?2, ?1, ?3, ?1, NULL, '', NULL, '{}')");
+            run("INSERT INTO sessions VALUES (?1, '', ?2, ?3, NULL, NULL, '{}')");
+            run("INSERT INTO sightings VALUES (?1, ?1, ?1, ?3, '{}', '{}', 0, ?2, 0)");
+            run("INSERT INTO uses VALUES (min(?1, 6), '', ?1, ?3, ?2)");
+            run("INSERT INTO pins VALUES (?1, ?3, '', '{}', NULL, ?2, NULL, 0)");
+            run("INSERT INTO contents VALUES (?1, ?2, ?3, 0, 'four', NULL)");
+        }
+        let limits = Limits {
+            events: 2,
+            warnings: 2,
+            sightings_per_user: 2,
+            uses_per_sighting: 1,
+            content_bytes: 9,
+            ..LIMITS
+        };
+        trim(&mut database, &limits, now).unwrap();
+        for (column, table, left) in [
+            ("id", "events", "3,5,6,7"),
+            ("id", "sessions", "3,5,6,7"),
+            ("id", "sightings", "2,3,5,6,7"),
+            ("server", "pins", "2,3,5,6,7"),
+            ("target", "uses", "2,3,5,7"),
+            ("call", "contents", "6,7"),
+        ] {
+            let sql = format!("SELECT group_concat({column} ORDER BY {column}) FROM {table}");
+            assert_eq!(
+                database.query_one(&sql, [], |row| row.get::<_, String>(0)).unwrap(),
+                left,
+                "{table}"
+            );
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Puts events, and what they show of each server, in the database.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::Result;
+use mcpward_engine::{
+    event::{Event, Record},
+    identity::Server,
+    inventory::Profile,
+    mcp::{Kind, Peer},
+    pins::Pins,
+    policy::Policy,
+};
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
+use serde_json::{Value, to_string};
+
+use super::{json, micros, pins, retention};
+use crate::events::Attributes;
+
+const TRIM_EVERY: Duration = Duration::from_secs(60);
+
+pub struct Writer {
+    database: Connection,
+    /// By the address of the server that a session's events share.
+    sessions: HashMap<usize, Known>,
+    generation: i64,
+    trimmed: Instant,
+    /// The policy that every stored coverage goes by, if this is the agent that decides that.
+    covered: Option<Option<Arc<Policy>>>,
+}
+
+struct Known {
+    /// Keeps the address from being used again.
+    server: Arc<Server>,
+    key: String,
+    row: Option<i64>,
+}
+
+/// The calls of one batch, by sighting, method and target, with the time of the last.
+type Tally<'a> = HashMap<(usize, &'a str, &'a str), (i64, i64)>;
+
+impl Writer {
+    /// `is_daemon` says that its policy holds for every server in the inventory.
+    pub fn new(database: Connection, is_daemon: bool, pins: &Pins) -> Result<Self> {
+        let generation = pins::load(&database, 0, pins)?;
+        Ok(Self {
+            database,
+            sessions: HashMap::new(),
+            generation,
+            trimmed: Instant::now(),
+            covered: is_daemon.then_some(None),
+        })
+    }
+
+    pub fn set_fact(&self, name: &str, value: &Value) -> Result<()> {
+        self.database
+            .execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", [name, &value.to_string()])?;
+        Ok(())
+    }
+
+    /// `records` has each event's record, if it has one.
+    pub fn write(
+        &mut self,
+        policy: &Policy,
+        events: &[Event],
+        records: &[Option<Record>],
+    ) -> Result<()> {
+        let written = self.try_write(policy, events, records);
+        // A failure takes the sessions' rows with it.
+        self.sessions.retain(|_, known| written.is_ok() && Arc::strong_count(&known.server) > 1);
+        written
+    }
+
+    fn try_write(
+        &mut self,
+        policy: &Policy,
+        events: &[Event],
+        records: &[Option<Record>],
+    ) -> Result<()> {
+        let transaction =
+            self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let mut insert = transaction
+            .prepare_cached("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)")?;
+        let mut tally = Tally::new();
+        for (event, record) in events.iter().zip(records) {
+            let time = micros(event.time());
+            let address = event.server().map_or(0, |server| Arc::as_ptr(server).addr());
+            let mut known = event.server().map(|server| {
+                let known =
+                    || Known { server: server.clone(), key: Profile::of(server).key(), row: None };
+                self.sessions.entry(address).or_insert_with(known)
+            });
+            match (known.as_deref(), event.content()) {
+                (Some(known), _) if event.is_sighting() => {
+                    sight(&transaction, policy, known, time)?
+                }
+                (Some(known), Some(content)) => {
+                    let (call, was_masked, message) =
+                        (content.call as i64, content.was_masked, content.message);
+                    match content.from {
+                        Peer::Client => transaction
+                            .prepare_cached("INSERT OR REPLACE INTO contents VALUES (?, ?, ?, ?, ?, NULL)")?
+                            .execute(params![call, time, known.key, was_masked, message]),
+                        Peer::Server => transaction
+                            .prepare_cached("UPDATE contents SET answer = ?, was_masked = was_masked OR ? WHERE call = ?")?
+                            .execute(params![message, was_masked, call]),
+                    }?;
+                }
+                _ => {}
+            }
+            let Some(record) = record else { continue };
+            if let Some(known) = known.as_mut().filter(|known| known.row.is_none()) {
+                known.row = Some(add_session(&transaction, record)?);
+            }
+            let target = |kind: Kind| record.text(kind.attribute());
+            if let Some(method) = record.text("mcp.method.name") {
+                let target =
+                    [Kind::Tool, Kind::Resource, Kind::Prompt].into_iter().find_map(target);
+                let (calls, last) =
+                    tally.entry((address, method, target.unwrap_or_default())).or_default();
+                (*calls, *last) = (*calls + 1, time.max(*last));
+            }
+            insert.execute(params![
+                time,
+                event.id() as i64,
+                record.severity as u8,
+                known.and_then(|known| known.row),
+                target(Kind::Tool),
+                record.name,
+                record.body.is_object().then(|| record.body.to_string()),
+                to_string(&Attributes(&record.attributes[..record.own]))?,
+            ])?;
+        }
+        for ((address, method, target), (calls, last)) in tally {
+            let key = self.sessions.get(&address).map(|known| &known.key);
+            transaction
+                .prepare_cached("UPDATE sightings SET calls = calls + ?, last_seen = max(last_seen, ?) WHERE key = ?")?
+                .execute(params![calls, last, key])?;
+            transaction
+                .prepare_cached(
+                    "INSERT INTO uses SELECT id, ?, ?, ?, ? FROM sightings WHERE key = ?
+                     ON CONFLICT DO UPDATE SET calls = calls + excluded.calls, last_seen = excluded.last_seen",
+                )?
+                .execute(params![method, target, calls, last, key])?;
+        }
+        drop(insert);
+        Ok(transaction.commit()?)
+    }
+
+    /// Exchanges pins with other processes, follows the policy, and keeps the size bounded.
+    pub fn keep_up(&mut self, policy: &Arc<Policy>, pins: &Pins, is_last: bool) -> Result<()> {
+        pins::save(&mut self.database, pins)?;
+        self.generation = pins::load(&self.database, self.generation, pins)?;
+        if let Some(covered) = self
+            .covered
+            .as_mut()
+            .filter(|covered| !covered.as_ref().is_some_and(|covered| Arc::ptr_eq(covered, policy)))
+        {
+            cover(&mut self.database, policy)?;
+            *covered = Some(policy.clone());
+        }
+        if is_last || self.trimmed.elapsed() >= TRIM_EVERY {
+            self.trimmed = Instant::now();
+            retention::trim_if_due(&mut self.database, SystemTime::now())?;
+        }
+        Ok(())
+    }
+}
+
+fn add_session(database: &Connection, record: &Record) -> Result<i64> {
+    let uid = record.text("user.id").and_then(|uid| uid.parse::<u32>().ok());
+    let [server, user, package, version] =
+        ["server_id", "user.name", "package.name", "package.version"].map(|key| record.text(key));
+    let attributes = to_string(&Attributes(&record.attributes[record.own..]))?;
+    Ok(database
+        .prepare_cached("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?)")?
+        .insert(params![server, uid, user, package, version, attributes])?)
+}
+
+fn sight(database: &Connection, policy: &Policy, known: &Known, time: i64) -> Result<()> {
+    let mut profile = Profile::of(&known.server);
+    let earlier = database
+        .prepare_cached("SELECT profile FROM sightings WHERE key = ?")?
+        .query_one([&known.key], |row| json(row, 0));
+    earlier.optional()?.into_iter().for_each(|earlier| profile.inherit(earlier));
+    let coverage = to_string(&policy.coverage(&profile.server()))?;
+    database
+        .prepare_cached(
+            "INSERT INTO sightings (key, server, uid, profile, coverage, first_seen, last_seen) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6)
+             ON CONFLICT DO UPDATE SET profile = ?4, coverage = ?5, last_seen = max(last_seen, ?6)",
+        )?
+        .execute(params![known.key, profile.id, profile.uid(), to_string(&profile)?, coverage, time])?;
+    Ok(())
+}
+
+fn cover(database: &mut Connection, policy: &Policy) -> Result<()> {
+    let transaction = database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let read = |row: &rusqlite::Row| Ok((row.get::<_, i64>(0)?, json::<Profile>(row, 1)?));
+    let sightings: Vec<_> = transaction
+        .prepare("SELECT id, profile FROM sightings")?
+        .query_map([], read)?
+        .collect::<Result<_, _>>()?;
+    for (id, profile) in sightings {
+        let coverage = to_string(&policy.coverage(&profile.server()))?;
+        transaction
+            .prepare_cached("UPDATE sightings SET coverage = ?1 WHERE id = ?2 AND coverage != ?1")?
+            .execute(params![coverage, id])?;
+    }
+    Ok(transaction.commit()?)
+}
