@@ -3,6 +3,7 @@
 
 mod http;
 mod stdio;
+mod store;
 
 use std::{env, fs};
 
@@ -30,6 +31,7 @@ fn main() -> Result<()> {
     env::set_current_dir(&scratch)?;
     fs::write("policy.yaml", POLICY)?;
     stdio::measure()?;
+    store::measure()?;
     http::measure(&env::args().nth(1).unwrap_or_default())
 }
 

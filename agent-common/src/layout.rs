@@ -73,6 +73,8 @@ pub struct Channel {
     pub holds: u32,
     pub bytes_read: u64,
     pub stdout: Inode,
+    /// The pid of a text filter that reads it, and that gets no tap.
+    pub filter: u64,
     /// Of its stdin. That of its stdout is in `TAPS`.
     pub tap: Tap,
 }

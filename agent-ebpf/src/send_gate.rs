@@ -45,8 +45,7 @@ pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
     };
     let known = storage(&FLOWS, socket, 0);
     if let Some(flow) = known.as_ref().filter(|flow| flow.stage >= stage::DONE) {
-        let is_direct_tls = flow.stage == stage::DONE && flow.host != 0;
-        return (is_direct_tls && is_paused(flow) && Packet::parse(buffer, socket)?.length > 0)
+        return (flow.host != 0 && is_paused(flow) && Packet::parse(buffer, socket)?.length > 0)
             .then_some(());
     }
     let packet = Packet::parse(buffer, socket)?;
@@ -125,13 +124,14 @@ fn decide(scanner: &mut Scanner, flow: &mut Flow, waited: u64) -> Action {
         Verdict::Tunnel { host_end } => {
             const HOST_START: u32 = "CONNECT ".len() as u32;
             let next = at + scanner.scratch.request.head_length();
+            flow.tunnelled = 1;
             if !observes
                 && (settings().tls == tls::ALL
                     || scanner.is_named(at + HOST_START, host_end.saturating_sub(HOST_START)))
             {
+                flow.host = scanner.scratch.host.0;
                 return Action::Withhold(reason::CERTAIN);
             }
-            flow.tunnelled = 1;
             Action::Pass(stage::FRESH, next)
         }
         Verdict::Http2 if observes => Action::Pass(stage::HTTP2, length),

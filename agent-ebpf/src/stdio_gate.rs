@@ -47,7 +47,7 @@ pub fn read(registers: &Registers, call: Watched, inode: &Inode, length: u64) ->
                 signal(SIGKILL);
             }
             return Some(());
-        } else if !is_due {
+        } else if !is_due || channel.filter == u64::from(current_pid()) {
             return None;
         }
         channel.tap = *tap::open(carrier::STDIO, &channel.stdout, |opened| opened.stream = *inode)?;

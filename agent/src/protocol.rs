@@ -160,6 +160,7 @@ pub struct Way {
     pub host: Option<u64>,
     /// Unless it goes through a proxy.
     pub port: Option<u16>,
+    pub is_relayed: bool,
 }
 
 impl Way {
@@ -253,6 +254,8 @@ pub struct Gates {
     /// Names, `*.` domains and addresses whose TLS is withheld.
     pub hosts: Vec<String>,
     pub every_host: bool,
+    /// Some of the hosts are not the policy's, and were found by the taps.
+    pub has_discovered: bool,
 }
 
 pub struct Packet<M> {

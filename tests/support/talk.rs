@@ -106,6 +106,26 @@ impl Talk {
         self.stdin.as_ref().unwrap().try_clone().unwrap()
     }
 
+    /// Whether it has taken all that was written to it.
+    pub fn has_read_all(&self) -> bool {
+        let own = rustix::process::Pid::from_raw(self.pid() as i32).unwrap();
+        let process =
+            rustix::process::pidfd_open(own, rustix::process::PidfdFlags::empty()).unwrap();
+        // For a pipe, either end tells. For a socket, only its own does.
+        let theirs = (0..8).filter_map(|number| {
+            rustix::process::pidfd_getfd(
+                &process,
+                number,
+                rustix::process::PidfdGetfdFlags::empty(),
+            )
+            .ok()
+        });
+        let mut streams = theirs
+            .filter(|stream| rustix::net::getsockname(stream).is_ok())
+            .chain([self.input().into()]);
+        streams.all(|stream| rustix::io::ioctl_fionread(stream) == Ok(0))
+    }
+
     pub fn write(&mut self, bytes: impl AsRef<[u8]>) {
         let written = self.input().write_all(bytes.as_ref());
         assert!(written.is_ok(), "{written:?}: {}", self.stderr());

@@ -171,6 +171,10 @@ impl Event {
         }
     }
 
+    pub fn is_call(&self) -> bool {
+        matches!(self.detail, Detail::Request { .. })
+    }
+
     pub fn id(&self) -> u64 {
         self.id
     }

@@ -119,7 +119,7 @@ fn run(command: Command) -> Result<u8> {
             }
         }
         Command::Events { flags, report } => {
-            report::events::list(&Source::open(report.state_dir)?, flags, report.json)?
+            report::events::list(report.state_dir, flags, report.json)?
         }
         Command::Status(report) => {
             return Ok((!report::status::status(report.state_dir, report.json)?).into());

@@ -108,6 +108,19 @@ impl Record {
             .filter(|process| process.stat().is_ok_and(|stat| stat.starttime == self.started))
     }
 
+    /// For a process that was gone too soon, takes the files to be those that its client sees.
+    fn guess(&mut self, client: &Process) {
+        if self.launch.digests.is_empty()
+            && client.status().is_ok_and(|status| status.ruid == self.launch.uid)
+        {
+            let mut guessed = self.launch.clone();
+            files::examine(client, &mut guessed, false, true);
+            if self.launch.file.is_none() || self.launch.file == guessed.file {
+                self.launch = Launch { fingerprint: self.launch.fingerprint.take(), ..guessed };
+            }
+        }
+    }
+
     /// Takes the fingerprint, and the digests if asked, unless that was done earlier.
     pub fn examine(&mut self, digests: bool) {
         let wanted =
@@ -166,6 +179,17 @@ impl Chain {
             container: reader.as_ref().and_then(container_of),
             pod: reader.as_ref().and_then(pod_of),
             ..Identity::default()
+        }
+    }
+
+    /// Takes the digests. A guess comes in only once the reader is gone, when it can admit nothing.
+    pub fn examine(&mut self, client: Option<u32>) {
+        // The reader's first, since it is the likeliest to be gone soon.
+        self.records.iter_mut().rev().for_each(|record| record.examine(true));
+        let is_over =
+            !self.records.last().and_then(Record::process).is_some_and(|reader| reader.is_alive());
+        if let Some(client) = client.filter(|_| is_over).and_then(|pid| Process::open(pid).ok()) {
+            self.records.iter_mut().for_each(|record| record.guess(&client));
         }
     }
 

@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use mcpward_engine::identity::Identity;
 use rustix::process::Signal;
 
 use super::{Agent, launches::Chain};
@@ -28,6 +29,7 @@ pub struct Session {
     /// The head's parent, if that is in scope and writes to the server.
     pub client: Option<Process>,
     pub chain: Chain,
+    pub identity: Identity,
 }
 
 #[derive(Default)]
@@ -75,8 +77,11 @@ impl Session {
 
     pub fn identify(&self, agent: &Agent, id: SessionId) {
         let mut chain = self.chain.clone();
-        chain.records.iter_mut().rev().for_each(|record| record.examine(true));
-        agent.worker.tell(&ToWorker::Identity { session: id, identity: chain.identity() });
+        // A process that is gone has no client or container to be found any more.
+        let first = &self.identity;
+        chain.examine(first.client_pid);
+        let identity = Identity { chain: chain.launches(), ..first.clone() };
+        agent.worker.tell(&ToWorker::Identity { session: id, identity });
     }
 
     /// The worker asks again for as long as it waits.

@@ -191,6 +191,7 @@ fn splice(
             reader: Process::open(reader.pid())?,
             client,
             chain: chain.clone(),
+            identity: identity.clone(),
         });
         agent.probes.taps.follow_server(reader.pid(), id);
         let stderr = reader.take(2).ok();

@@ -303,9 +303,10 @@ impl Worker {
             .chain(known.names())
             .filter(|_| watch.known_servers)
             .collect();
-        let discovered = self.web.discovered.hosts().into_iter().filter(|_| policy.enforces());
+        let discovered = self.web.discovered.hosts(&policy);
         self.supervisor.tell(&ToSupervisor::Gates(Gates {
             enforcing: policy.enforces(),
+            has_discovered: !discovered.is_empty(),
             listed: watch.listed.clone(),
             hosts: watch
                 .hosts

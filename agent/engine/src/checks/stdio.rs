@@ -151,6 +151,8 @@ impl Matcher {
             !launch.cut
                 && (args.words == launch.args
                     || (launch.masked && mask::arguments(&args.words) == launch.args)
+                    || (args.words.iter().any(|word| mask::is_masked(word))
+                        && args.words == mask::arguments(&launch.args))
                     || args.line.as_ref() == Some(&launch.args.join(" ")))
         };
         command.as_ref().is_none_or(|command| {

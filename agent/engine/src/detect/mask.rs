@@ -90,6 +90,10 @@ pub(crate) fn text(text: &str) -> String {
     part(text, 0..text.len())
 }
 
+pub(crate) fn is_masked(text: &str) -> bool {
+    text.contains(MASK) || text.ends_with('…')
+}
+
 /// `text` masked, at its full length.
 pub(crate) fn whole(text: &str) -> String {
     show(text, 0..text.len(), hidden(text))

@@ -64,13 +64,8 @@ impl Launch {
     pub fn program(&self) -> String {
         let script = launchers::script(self).map(|script| base_name(script.path).to_owned());
         let what = launchers::package(self).map(|package| package.name).or(script);
-        mask::text(
-            &[base_name(&self.command).to_owned()]
-                .into_iter()
-                .chain(what)
-                .collect::<Vec<_>>()
-                .join(" "),
-        )
+        let name = base_name(&self.command);
+        what.map_or_else(|| name.into(), |what| format!("{name} {what}"))
     }
 }
 

@@ -6,7 +6,7 @@ pub enum Ecosystem {
     Pypi,
     /// A container image.
     Oci,
-    /// A repository that a runner fetches, named by its URL.
+    /// A repository or an archive that a runner fetches, named by its URL.
     Git,
 }
 
@@ -46,10 +46,10 @@ const KNOWN_SERVERS: [(Ecosystem, &str); 12] = [
 ];
 
 impl Package {
-    /// Reads a package as a launcher is given it. A path or a URL is not one.
+    /// Reads a package as a launcher is given it. A path is not one.
     pub(super) fn parse(ecosystem: Ecosystem, text: &str) -> Option<Self> {
         if ecosystem != Ecosystem::Oci
-            && ["git+", "github:"].iter().any(|start| text.starts_with(start))
+            && ["git+", "github:", "https://"].iter().any(|start| text.starts_with(start))
         {
             return Self::repository(text);
         }
@@ -81,6 +81,7 @@ impl Package {
     fn repository(text: &str) -> Option<Self> {
         let mut url = url::Url::parse(text).ok()?;
         let _ = (url.set_username(""), url.set_password(None));
+        url.set_query(None);
         let (name, version) = url
             .as_str()
             .split_once(['@', '#'])

@@ -62,6 +62,7 @@ impl Profile {
             caller: caller.clone().map(|caller| Launch { args: Vec::new(), ..caller }),
             pid: None,
             client_pid: None,
+            client: server.identity().client.as_deref().map(mask::text),
             ..server.identity().clone()
         };
         let mut remote = server.remote().cloned();

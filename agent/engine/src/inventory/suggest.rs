@@ -49,12 +49,19 @@ impl Admission {
             }
         } else {
             let reader = chain().next_back()?;
+            if reader.cut
+                && reader.digests.len() < 2
+                && launchers::is_generic(base_name(&reader.command))
+            {
+                // An entry could name only the interpreter, and would admit all that it can run.
+                return None;
+            }
             let is_absolute = reader.command.starts_with('/');
             set(
                 "command",
                 if is_absolute { &reader.command } else { base_name(&reader.command) }.into(),
             );
-            if !reader.cut && !reader.masked {
+            if !reader.cut {
                 set("args", json!(reader.args));
             }
             if let Some(digest) = reader.digests.last() {

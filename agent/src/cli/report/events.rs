@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, Write},
+    path::PathBuf,
     thread,
     time::Duration,
 };
@@ -16,6 +17,7 @@ use crate::{
         say,
         table::{plain, short},
     },
+    store,
     store::query::{
         Query, Sighting,
         events::{Filter, Page},
@@ -24,7 +26,14 @@ use crate::{
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(200);
 
-pub fn list(source: &Source, flags: EventFlags, json: bool) -> Result<()> {
+pub fn list(given: Option<PathBuf>, flags: EventFlags, json: bool) -> Result<()> {
+    let mut source = Source::open(given)?;
+    while let (Source::Nothing(folder), true) = (&source, flags.follow) {
+        thread::sleep(FOLLOW_EVERY);
+        if folder.join(store::FILE).exists() {
+            source = Source::open(Some(folder.clone()))?;
+        }
+    }
     let servers = flags.server.map(|wanted| {
         anyhow::Ok(find_servers(&source.ask::<Vec<Sighting>>(Query::Sightings)?, &wanted)?)
     });

@@ -35,6 +35,8 @@ pub enum Source {
     Database(Connection),
     /// For a user who cannot open the database.
     Agent(PathBuf),
+    /// This folder has no database yet.
+    Nothing(PathBuf),
 }
 
 /// The folder that was given. Otherwise that of the host's agent if it answers, or else one's own.
@@ -52,7 +54,7 @@ impl Source {
         {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 say(format_args!("nothing has been recorded in {}", folder.display()));
-                Ok(Self::Database(store::empty()?))
+                Ok(Self::Nothing(folder))
             }
             Err(_) if control::connect(&folder).is_ok() => Ok(Self::Agent(folder)),
             Err(error) => bail!(
@@ -66,6 +68,7 @@ impl Source {
     pub fn ask<T: DeserializeOwned>(&self, query: Query) -> Result<T> {
         match self {
             Self::Database(database) => Ok(serde_json::from_value(query.answer(database, None)?)?),
+            Self::Nothing(_) => Self::Database(store::empty()?).ask(query),
             Self::Agent(folder) => control::ask(folder, &Request::Query(query)),
         }
     }
@@ -73,6 +76,7 @@ impl Source {
     pub fn database(&self) -> Result<&Connection> {
         match self {
             Self::Database(database) => Ok(database),
+            Self::Nothing(_) => bail!("run the agent first, or give its --state-dir"),
             Self::Agent(folder) => {
                 bail!("this needs the state in {}, which is root's; use sudo", folder.display())
             }

@@ -183,6 +183,14 @@ impl Probes {
         Some(lock(&self.channels).get(&stdin, 0).ok()?.tap.id).filter(|&id| id != 0)
     }
 
+    /// Another tap for it could take the stdout from that of the server behind it.
+    pub fn note_filter(&self, stdin: Inode, pid: u32) {
+        let mut channels = lock(&self.channels);
+        if let Ok(channel) = channels.get(&stdin, 0) {
+            let _ = channels.insert(stdin, Channel { filter: pid.into(), ..channel }, 0);
+        }
+    }
+
     pub fn end_channel_tap(&self, stdin: Inode, id: u64) {
         let mut channels = lock(&self.channels);
         if let Some(channel) = channels.get(&stdin, 0).ok().filter(|channel| channel.tap.id == id) {

@@ -73,6 +73,10 @@ impl TapMaps {
         let _ = lock(&self.probed).insert(pid, SETTLED, 0);
     }
 
+    pub fn is_settled(&self, pid: u32) -> bool {
+        lock(&self.probed).get(&pid, 0).is_ok()
+    }
+
     /// Returns whether it was paused.
     pub fn resume(&self, pid: u32) -> bool {
         lock(&self.paused).remove(&pid).is_ok()

@@ -89,6 +89,7 @@ fn stdio(agent: &Agent, opened: &Opened, turn: Turn) -> Option<Tapped> {
         || (!reader.as_ref().is_some_and(Process::is_alive)
             && launchers::is_text_filter(base_name(last.command())));
     if is_filter {
+        agent.probes.note_filter(opened.stream, opened.pid);
         if last.stdout != chain.head().stdout {
             agent.launches.note_feed(stdin, last.stdout);
         }
@@ -101,12 +102,14 @@ fn stdio(agent: &Agent, opened: &Opened, turn: Turn) -> Option<Tapped> {
         .and_then(|reader| reader.status().ok())
         .is_some_and(|status| status.tracerpid != 0);
     identity.obstacle = is_traced.then(|| super::tracee::TRACED.into());
-    // The reader's first, since it is the likeliest to be gone soon.
-    chain.records.iter_mut().rev().for_each(|record| record.examine(true));
+    chain.examine(identity.client_pid);
     identity.chain = chain.launches();
     let kin = chain.kin();
     if let Some(reader) = reader {
-        agent.sessions.insert_as(opened.id, Session { reader, client: None, chain });
+        agent.sessions.insert_as(
+            opened.id,
+            Session { reader, client: None, chain, identity: identity.clone() },
+        );
         // The worker may have lost interest meanwhile.
         if !lock(&agent.taps.live).contains_key(&opened.id) {
             agent.sessions.remove(opened.id);
@@ -128,9 +131,15 @@ fn web(agent: &Agent, opened: &Opened) -> Option<Tapped> {
     };
     if opened.carrier == carrier::TLS {
         let (caller, network) = agent.taps.tls.caller(opened.pid).unwrap_or_else(|| (look(), 0));
-        let direct =
-            process.iter().filter(|_| is_relayed).flat_map(|process| tls::direct(agent, process));
-        return Some(Tapped::Tls { caller, network, direct: direct.map(|(_, way)| way).collect() });
+        let direct = process
+            .iter()
+            .filter(|_| is_relayed)
+            .flat_map(|process| tls::connections(agent, process));
+        return Some(Tapped::Tls {
+            caller,
+            network,
+            direct: direct.map(|(_, way)| way).filter(|way| !way.is_relayed).collect(),
+        });
     }
     // The relay keeps its connections when the last rule stops enforcing.
     if is_relayed && net::is_relayed(agent, opened.pid, opened.stream.number) {
@@ -150,7 +159,7 @@ pub fn cut(agent: &Agent, id: SessionId, pid: u32, host: Option<&Location>, reas
     let _ =
         agent.worker.send(&ToWorker::Say(reason), &[], stderr.as_ref().map(AsFd::as_fd).as_slice());
     match host {
-        Some(host) => tls::direct(agent, &process)
+        Some(host) => tls::connections(agent, &process)
             .filter(|(_, way)| way.leads_to(host))
             .for_each(|(socket, _)| rustix::net::connect_unspec(socket).unwrap_or_default()),
         None => {
@@ -165,6 +174,6 @@ pub fn resume(agent: &Agent, pid: u32) {
     if agent.probes.taps.resume(pid)
         && let Ok(process) = Process::open(pid)
     {
-        tls::direct(agent, &process).for_each(|(socket, _)| drop(net::push(&socket)));
+        tls::connections(agent, &process).for_each(|(socket, _)| drop(net::push(&socket)));
     }
 }

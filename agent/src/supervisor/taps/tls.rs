@@ -13,7 +13,10 @@ use std::{
 };
 
 use aya::programs::uprobe::UProbeLink;
-use mcpward_common::{flow::stage, tap::Greeting};
+use mcpward_common::{
+    flow::{Origin, stage},
+    tap::Greeting,
+};
 use mcpward_engine::{identity::Identity, web::Location};
 use procfs::net::TcpState;
 
@@ -227,21 +230,30 @@ pub fn probe_older(
     Some(())
 }
 
-/// The process's connections that may carry TLS and that the relay does not have.
-pub fn direct<'a>(
+/// The relay passes TLS to a discovered host through for every program but those that were seen
+/// speaking MCP to it. The others have yet to be watched.
+pub fn probe_relayed(agent: &Agent, origin: &Origin) {
+    if agent.gates().has_discovered && !agent.probes.taps.is_settled(origin.pid) {
+        probe(agent, origin.pid, origin.uid, origin.network);
+    }
+}
+
+/// The process's connections that may carry TLS.
+pub fn connections<'a>(
     agent: &'a Agent,
     process: &'a Process,
 ) -> impl Iterator<Item = (TcpStream, Way)> + 'a {
     process.streams().filter(|stream| stream.is_socket).filter_map(|stream| {
         let socket = TcpStream::from(process.take(stream.number).ok()?);
-        let port = socket.peer_addr().ok()?.port();
-        let way = match agent.probes.network.flow(&socket) {
-            Some(flow) if flow.stage == stage::RELAYED => return None,
-            Some(flow) => {
-                Way { host: Some(flow.host), port: (flow.tunnelled == 0).then_some(port) }
-            }
-            None => Way { host: None, port: Some(port) },
-        };
+        let peer = socket.peer_addr().ok()?;
+        let way = agent.probes.network.flow(&socket).map_or(
+            Way { host: None, port: Some(peer.port()), is_relayed: false },
+            |flow| Way {
+                host: Some(flow.host),
+                port: (flow.tunnelled == 0).then_some(flow.origin.destination.port as u16),
+                is_relayed: flow.stage == stage::RELAYED,
+            },
+        );
         Some((socket, way))
     })
 }

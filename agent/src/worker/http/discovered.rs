@@ -8,7 +8,8 @@ use std::{
 
 use mcpward_engine::{
     identity::Identity,
-    web::{Location, Transport},
+    policy::Policy,
+    web::{Location, TlsPlan, Transport},
 };
 
 use crate::{
@@ -82,13 +83,17 @@ impl Discovered {
     }
 
     /// Names and addresses, as the first-send gate takes them.
-    pub fn hosts(&self) -> BTreeSet<String> {
+    pub fn hosts(&self, policy: &Policy) -> BTreeSet<String> {
         let by_user = lock(&self.by_user);
+        let is_unnamed = |Endpoint { host, port, .. }: &&Endpoint| {
+            let url = Location { tls: true, host: host.clone(), port: *port, path: String::new() };
+            policy.enforces() && policy.tls_plan(&url) == TlsPlan::Unknown && !host.contains('*')
+        };
         by_user
             .values()
             .flatten()
+            .filter(is_unnamed)
             .map(|endpoint| endpoint.host.clone())
-            .filter(|host| !host.contains('*'))
             .collect()
     }
 

@@ -33,6 +33,8 @@ const MAX_QUEUED_REPLIES: usize = 1 << 20;
 /// After a kill, the client's requests still get the reason for this long. An SDK follows a refused
 /// `server/discover` with `initialize`.
 const LINGER: Duration = Duration::from_secs(2);
+/// How long a killed server gets to close its stdout.
+const DYING: Duration = Duration::from_secs(1);
 /// A denied reader that neither answers nor waits for input is taken for a filter after this long.
 const MAX_PROBATION: Duration = Duration::from_secs(30);
 const WATCH_EVERY: Duration = Duration::from_millis(1100);
@@ -419,19 +421,29 @@ impl<K: Keeper> Relay<K> {
             self.stderr.line(&end.reason).await;
             // Before the client hears of it, so that it cannot find the server still alive.
             self.keeper.kill(&end);
-            self.to_client.flush();
             if end.server {
+                let _ = timeout(DYING, self.await_server_exit()).await;
                 self.phase = Phase::Lingering(Instant::now() + LINGER);
                 self.to_server.close();
             }
+            self.to_client.flush();
+        }
+    }
+
+    async fn await_server_exit(&mut self) {
+        while !self.from_server.framer.is_done() {
+            poll_fn(|context| self.from_server.poll_fill(context)).await;
+            while self.from_server.framer.next_frame().is_some() {}
         }
     }
 
     fn record(&mut self) {
         let is_inner = self.kinship.outer.is_some();
-        self.hub
-            .events
-            .extend(self.session.take_events().filter(|event| !is_inner || event.is_enforcement()));
+        self.hub.events.extend(
+            self.session
+                .take_events()
+                .filter(|event| !is_inner || (event.is_enforcement() && !event.is_call())),
+        );
     }
 
     /// Each peer learns of the other's EOF or exit as it would without a relay.

@@ -321,6 +321,9 @@ impl Judge {
                 return;
             }
             self.openings.insert(id, line.bytes(), &tap.kin, &identity);
+            if let Some(why) = &identity.obstacle {
+                let _only_reported = tap.session.judge_unreachable(&self.observing, why, time);
+            }
             tap.judge(&self.observing, Peer::Client, &line, time);
         }
         let was_proven = tap.session.is_proven();

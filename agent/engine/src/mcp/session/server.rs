@@ -45,6 +45,7 @@ impl Turn<'_> {
                 .is_ok_and(|flag| flag.is_some_and(|flag| flag.raw() == "true"));
         let outcome = match judged {
             Err(_) if self.policy.enforces() => Outcome::Blocked,
+            _ if response.failed && self.was_refused_further_in(response.body) => Outcome::Blocked,
             _ if is_error => Outcome::Error,
             _ => Outcome::Ok,
         };
@@ -103,6 +104,14 @@ impl Turn<'_> {
         }
         self.await_client(request)?;
         Ok(Fate::Forward(edits))
+    }
+
+    /// The session of a server behind a wrapper sees each result first.
+    fn was_refused_further_in(&self, error: Value) -> bool {
+        self.session.server.identity.chain.last().is_some_and(|launch| launch.behind_wrapper)
+            && error
+                .path(&["data", "blocked"])
+                .is_ok_and(|flag| flag.is_some_and(|flag| flag.raw() == "true"))
     }
 
     fn await_client(&mut self, request: &Request) -> Result<Fate, Stop> {

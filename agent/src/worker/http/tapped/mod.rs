@@ -247,9 +247,7 @@ impl Connection {
         self.latest = Some(conversation.clone());
         let mut exchange = Exchange::new(conduit.clone(), Some(conversation.clone()), call, head);
         if self.direct.is_some() {
-            outcome.has_discovered |= policies.in_force.tls_plan(&conduit.target)
-                == TlsPlan::Unknown
-                && self.web.discovered.insert(&self.caller, &conduit.target);
+            outcome.has_discovered |= self.web.discovered.insert(&self.caller, &conduit.target);
             if let Some(denial) = self.review(policies.in_force, time) {
                 outcome.cut = Some(denial);
                 return None;
