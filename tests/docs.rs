@@ -41,9 +41,15 @@ fn every_command_prints_what_is_shown() {
         for step in format!("\n{block}").split("\n$ ").skip(1) {
             let (line, shown) = step.split_once('\n').unwrap_or((step, ""));
             assert!(!line.contains("mcpward run"), "a host-wide agent runs only in a guest");
-            let line = line
-                .replace("sudo mcpward exec", "mcpward exec --state-dir state")
-                .replace("sudo ", "");
+            let line = line.replace("sudo ", "");
+            let stateful =
+                ["exec", "servers", "events", "why", "pins", "policy suggest", "policy replay"];
+            let line = stateful.iter().fold(line, |line, command| {
+                line.replace(
+                    &format!("mcpward {command}"),
+                    &format!("mcpward {command} --state-dir state"),
+                )
+            });
             let finished = scene.run(&format!("sh -c {}", quote(&format!("exec 2>&1; {line}"))));
             for expected in shown.lines().map(|line| line.split('…').next().unwrap()) {
                 assert!(

@@ -65,9 +65,11 @@ pub enum Verdict {
     },
     Possible,
     Certain,
-    /// A tunnel to port 443 of the host that ends at this offset.
+    /// A tunnel to the host that ends at this offset. Node tunnels plain HTTP too, so only port 443
+    /// says that TLS will follow.
     Tunnel {
         host_end: u32,
+        is_for_tls: bool,
     },
     Http2,
 }
@@ -136,8 +138,9 @@ impl RequestScan {
 
     #[inline(always)]
     fn in_target(&mut self, byte: u8) {
-        if ends_with(self.recent, b":443 ") {
-            self.host_end = self.scanned - 5;
+        if byte == b':' {
+            self.host_end = self.scanned - 1;
+        } else if ends_with(self.recent, b":443 ") {
             self.seen |= seen::PORT_443;
         } else if ends_with(self.recent, b" HTTP/1.") {
             self.part = Part::Headers;
@@ -226,9 +229,9 @@ impl RequestScan {
             }
             _ if self.has(seen::GET) && self.has(seen::EVENT_STREAM) => Verdict::Possible,
             Part::Target | Part::Headers => Verdict::Pass { size: 0 },
-            // Node tunnels plain HTTP too.
-            _ if self.has(seen::CONNECT) && !self.has(seen::PORT_443) => Verdict::Possible,
-            _ if self.has(seen::CONNECT) => Verdict::Tunnel { host_end: self.host_end },
+            _ if self.has(seen::CONNECT) => {
+                Verdict::Tunnel { host_end: self.host_end, is_for_tls: self.has(seen::PORT_443) }
+            }
             _ if self.body_is_whole() => self.pass(),
             // Only the head, or blanks.
             _ if self.body.first() == 0 && !self.has(seen::JSON) && self.has(seen::EXPECT) => {
@@ -398,8 +401,11 @@ mod tests {
         assert_eq!(verdict("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"), Verdict::Http2);
         assert_eq!(
             verdict("CONNECT a.test:443 HTTP/1.1\r\n\r\n"),
-            Verdict::Tunnel { host_end: 14 }
+            Verdict::Tunnel { host_end: 14, is_for_tls: true }
         );
-        assert_eq!(verdict("CONNECT a.test:80 HTTP/1.1\r\n\r\n"), Verdict::Possible);
+        assert_eq!(
+            verdict("CONNECT a.test:80 HTTP/1.1\r\n\r\n"),
+            Verdict::Tunnel { host_end: 14, is_for_tls: false }
+        );
     }
 }

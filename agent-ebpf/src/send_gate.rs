@@ -121,18 +121,18 @@ fn decide(scanner: &mut Scanner, flow: &mut Flow, waited: u64) -> Action {
     let observes = settings().enforcing == 0;
     match verdict {
         Verdict::Foreign if flow.stage == stage::FRESH => Action::Pass(stage::DONE, length),
-        Verdict::Tunnel { host_end } => {
+        Verdict::Tunnel { host_end, is_for_tls } => {
             const HOST_START: u32 = "CONNECT ".len() as u32;
             let next = at + scanner.scratch.request.head_length();
-            flow.tunnelled = 1;
-            if !observes
-                && (settings().tls == tls::ALL
-                    || scanner.is_named(at + HOST_START, host_end.saturating_sub(HOST_START)))
-            {
-                flow.host = scanner.scratch.host.0;
-                return Action::Withhold(reason::CERTAIN);
+            let is_named = scanner.is_named(at + HOST_START, host_end.saturating_sub(HOST_START));
+            (flow.tunnelled, flow.host) = (1, scanner.scratch.host.0);
+            match is_for_tls {
+                true if !observes && (is_named || settings().tls == tls::ALL) => {
+                    Action::Withhold(reason::CERTAIN)
+                }
+                false if !observes && is_whole => Action::Withhold(reason::POSSIBLE),
+                _ => Action::Pass(stage::FRESH, next),
             }
-            Action::Pass(stage::FRESH, next)
         }
         Verdict::Http2 if observes => Action::Pass(stage::HTTP2, length),
         _ if observes => Action::Pass(stage::ADRIFT, length),

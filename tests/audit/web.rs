@@ -140,7 +140,16 @@ fn a_client_without_openssl_is_opaque_and_its_host_is_still_judged() {
 fn a_denied_endpoint_is_cut_at_once_and_refused_thereafter() {
     let scene = Scene::new(BLOCK_ALL).with_certificates();
     let server = scene.listen("python http_server.py tls");
-    for client in ["python driver.py legacy", "node driver.js legacy"] {
+    let proxy = scene.listen("python forward_proxy.py");
+    let proxied = format!(
+        "env HTTPS_PROXY={} {} driver.py legacy",
+        proxy.url(""),
+        tool("python-old/bin/python")
+    );
+    for client in ["python driver.py legacy", "node driver.js legacy", &proxied] {
+        if client == proxied {
+            std::fs::remove_dir_all(scene.path("state")).unwrap();
+        }
         let line = format!(
             "env NODE_EXTRA_CA_CERTS=root.pem {}",
             exec(&driven(client, file_steps(), &server.https("/odd/path")))

@@ -58,9 +58,7 @@ fn hand_over(
     server: Option<OwnedFd>,
     first: &[u8],
 ) -> io::Result<()> {
-    if first.starts_with(&[0x16]) || first.starts_with(b"CONNECT ") {
-        super::taps::tls::probe_relayed(agent, &route.origin);
-    }
+    super::taps::tls::probe_relayed(agent, &route.origin, first);
     let id = agent.sessions.next_id();
     let message = ToWorker::Connection {
         id,

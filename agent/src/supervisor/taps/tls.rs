@@ -230,10 +230,12 @@ pub fn probe_older(
     Some(())
 }
 
-/// The relay passes TLS to a discovered host through for every program but those that were seen
-/// speaking MCP to it. The others have yet to be watched.
-pub fn probe_relayed(agent: &Agent, origin: &Origin) {
-    if agent.gates().has_discovered && !agent.probes.taps.is_settled(origin.pid) {
+/// The relay passes TLS through in a tunnel to a host that nobody has named, and to a discovered
+/// host for all but the programs that were seen speaking MCP to it. `first` is what was withheld.
+pub fn probe_relayed(agent: &Agent, origin: &Origin, first: &[u8]) {
+    let may_pass = first.starts_with(b"CONNECT ")
+        || (first.starts_with(&[0x16]) && agent.gates().has_discovered);
+    if may_pass && !agent.probes.taps.is_settled(origin.pid) {
         probe(agent, origin.pid, origin.uid, origin.network);
     }
 }
