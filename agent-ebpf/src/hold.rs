@@ -4,7 +4,7 @@ use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated};
 use mcpward_common::{Hold, Inode, SAMPLE, arch::Registers, lapse};
 
 use crate::{
-    kernel::{Task, member, opaque},
+    kernel::{Task, opaque, store_unknown},
     maps::{HELD, HOLDS, PARENTS, count_lapse},
 };
 
@@ -61,10 +61,8 @@ pub fn stop_and_report(registers: &Registers, channel: Inode, child: u32, sample
     };
     // SAFETY: `Hold` is made of integers, and every member is written below.
     let hold = unsafe { entry.assume_init_mut() };
-    let copied = member::<Registers>(registers as *const Registers as u64, 0);
-    if let Some(registers) = copied {
-        hold.registers = registers;
-    }
+    // Straight into the ring: on Linux 6.12, a program and its loops share 512 bytes of stack.
+    store_unknown(&mut hold.registers, registers);
     hold.channel = channel;
     hold.pid = current_pid();
     hold.tid = bpf_get_current_pid_tgid() as u32;

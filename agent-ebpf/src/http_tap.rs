@@ -96,7 +96,7 @@ pub fn received(key: &Inode, source: &Source) -> Option<()> {
     if source.left + u64::from(prelude.filled[SERVER]) > ROOM[SERVER] as u64 {
         prelude.is_torn[SERVER] = 1;
     } else if prelude.is_torn[SERVER] == 0 {
-        repeat(MAX_STEPS, &mut Keeping { source: *source, prelude }, keep::<SERVER>);
+        repeat(MAX_STEPS, &mut Keeping { source: source.unknown(), prelude }, keep::<SERVER>);
     }
     Some(())
 }
@@ -124,7 +124,7 @@ fn look(key: &Inode, is_tls: bool, source: &Source) -> Option<&'static mut Prelu
         }
     }
     (prelude.earlier, prelude.scanned) = (prelude.filled[CLIENT], prelude.filled[CLIENT]);
-    let mut keeping = Keeping { source: kept, prelude };
+    let mut keeping = Keeping { source: kept.unknown(), prelude };
     repeat(MAX_STEPS, &mut keeping, keep::<CLIENT>);
     let prelude = keeping.prelude;
     repeat(ROOM[CLIENT], prelude, scan_byte);

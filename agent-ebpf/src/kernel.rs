@@ -52,6 +52,20 @@ pub fn opaque(value: usize) -> usize {
     unsafe { core::ptr::read_volatile(&value) }
 }
 
+/// Stores `value` so that the verifier knows nothing of it. Before Linux 6.7 it checks a loop's
+/// step only with the first values, and some later versions never finish following a counter.
+#[inline(always)]
+pub fn store_unknown<T: Copy>(into: &mut T, value: &T) {
+    // SAFETY: the helper copies from one live value to another of the same type.
+    unsafe {
+        generated::bpf_probe_read_kernel(
+            (into as *mut T).cast(),
+            size_of::<T>() as u32,
+            (value as *const T).cast(),
+        );
+    }
+}
+
 /// Calls `step` with each index below `count`. The verifier checks `step` once, not `count` times.
 #[inline(always)]
 pub fn repeat<T>(count: usize, state: &mut T, step: extern "C" fn(u32, &mut &mut T) -> i64) {

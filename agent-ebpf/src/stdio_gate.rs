@@ -98,10 +98,12 @@ fn look(
 
 #[inline(always)]
 fn append(scratch: &mut Scratch, address: u64, length: u64) -> Option<()> {
-    let (start, length) = (opaque(scratch.filled), opaque(length as usize));
-    if start > WINDOW || length > WINDOW {
+    if scratch.filled >= WINDOW || !(1..=WINDOW as u64).contains(&length) {
         return None;
     }
+    // Linux 6.1 forgets a comparison once the number has been on the stack, but not a mask.
+    let (start, length) =
+        (opaque(scratch.filled) % WINDOW, opaque(length as usize - 1) % WINDOW + 1);
     user_bytes(address, &mut scratch.bytes[start..][..length])?;
     scratch.filled = start + length;
     Some(())

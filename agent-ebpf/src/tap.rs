@@ -11,7 +11,7 @@ use mcpward_common::{
 
 use crate::{
     hold::{current_pid, now},
-    kernel::{opaque, repeat, user},
+    kernel::{opaque, repeat, store_unknown, user},
     maps::{NOTICES, PIECES, TAPS, count_lapse, count_lapses},
 };
 
@@ -61,16 +61,27 @@ impl Source {
     /// The address and length of the next bytes. The length can be zero before the end.
     #[inline(always)]
     pub fn take(&mut self, most: u64) -> Option<(u64, u64)> {
-        if self.left == 0 {
+        let Self { mut address, mut size, left, mut vector } = *self;
+        if left == 0 {
             return None;
-        } else if self.size == 0 {
-            [self.address, self.size] = user::<[u64; 2]>(self.vector)?;
-            self.vector += 16;
+        } else if size == 0 {
+            [address, size] = user::<[u64; 2]>(vector)?;
+            vector += 16;
         }
-        let (address, length) = (self.address, self.size.min(self.left).min(most));
-        (self.address, self.size, self.left) =
-            (address + length, self.size - length, self.left - length);
+        let length = size.min(left).min(most);
+        store_unknown(
+            self,
+            &Self { address: address + length, size: size - length, left: left - length, vector },
+        );
         Some((address, length))
+    }
+
+    /// For a loop to start with.
+    #[inline(always)]
+    pub fn unknown(mut self) -> Self {
+        let value = self;
+        store_unknown(&mut self, &value);
+        self
     }
 
     /// Where its first byte is.
@@ -129,7 +140,7 @@ struct Copying {
 /// `from` is [`CLIENT`] or [`SERVER`].
 #[inline(always)]
 pub fn copy(tap: &'static mut Tap, from: usize, source: Source) {
-    repeat(MAX_STEPS, &mut Copying { source, tap, from }, copy_step);
+    repeat(MAX_STEPS, &mut Copying { source: source.unknown(), tap, from }, copy_step);
 }
 
 extern "C" fn copy_step(_: u32, copying: &mut &mut Copying) -> i64 {
@@ -140,7 +151,7 @@ extern "C" fn copy_step(_: u32, copying: &mut &mut Copying) -> i64 {
     let sent = match length as usize {
         0 => return 0,
         1..=SMALL => send::<SMALL>(tap, *from, address, length),
-        ..=MEDIUM => send::<MEDIUM>(tap, *from, address, length),
+        size if size <= MEDIUM => send::<MEDIUM>(tap, *from, address, length),
         _ => send::<LARGE>(tap, *from, address, length),
     };
     tap.lost[*from % 2] = sent.is_none().into();

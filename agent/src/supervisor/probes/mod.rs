@@ -76,7 +76,7 @@ impl Probes {
             .load(OBJECT)
             .context("the kernel refused the eBPF maps; it needs CONFIG_BPF_SYSCALL, and bpf(2) must not be filtered")?;
         for (name, tracepoint) in PROGRAMS {
-            program(&mut ebpf, name)?.load(tracepoint, &types).with_context(|| {
+            program(&mut ebpf, name)?.load(tracepoint, &types).map_err(briefly).with_context(|| {
                 format!(
                     "the kernel refused the probe on {tracepoint}; it needs Linux 5.19 or later with \
                      CONFIG_BPF_EVENTS and CONFIG_FTRACE_SYSCALLS, and no lockdown=confidentiality"
@@ -250,4 +250,15 @@ pub fn inode_of(stream: impl AsFd) -> std::io::Result<Inode> {
         rustix::fs::major(status.st_dev),
         rustix::fs::minor(status.st_dev),
     ))
+}
+
+/// The verifier's log can have megabytes, and gives the cause at its end.
+fn briefly(error: aya::programs::ProgramError) -> anyhow::Error {
+    let aya::programs::ProgramError::LoadError { io_error, verifier_log } = error else {
+        return error.into();
+    };
+    let log = verifier_log.to_string();
+    let mut lines: Vec<_> = log.lines().rev().take(5).collect();
+    lines.reverse();
+    anyhow::anyhow!("{io_error}: {}", lines.join("; "))
 }

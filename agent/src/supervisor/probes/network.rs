@@ -34,7 +34,7 @@ pub fn load(ebpf: &mut Ebpf) -> Result<()> {
             Program::CgroupSock(program) => program.load(),
             _ => continue,
         };
-        loaded.with_context(|| {
+        loaded.map_err(super::briefly).with_context(|| {
             format!("the kernel refused the probe {name}; it needs CONFIG_CGROUP_BPF")
         })?;
     }

@@ -30,7 +30,7 @@ pub struct TapMaps {
 pub fn load(ebpf: &mut Ebpf) {
     for (name, program) in ebpf.programs_mut() {
         if let Program::UProbe(program) = program
-            && let Err(error) = program.load()
+            && let Err(error) = program.load().map_err(super::briefly)
         {
             tracing::warn!("the kernel refused the probe {name}: {error}");
         }
