@@ -2,6 +2,7 @@
 //! machine's load reaches them all.
 
 mod http;
+mod rules;
 mod stdio;
 mod store;
 
@@ -30,6 +31,7 @@ fn main() -> Result<()> {
     let scratch = tempfile::tempdir()?;
     env::set_current_dir(&scratch)?;
     fs::write("policy.yaml", POLICY)?;
+    rules::measure()?;
     stdio::measure()?;
     store::measure()?;
     http::measure(&env::args().nth(1).unwrap_or_default())

@@ -42,8 +42,18 @@ fn every_command_prints_what_is_shown() {
             let (line, shown) = step.split_once('\n').unwrap_or((step, ""));
             assert!(!line.contains("mcpward run"), "a host-wide agent runs only in a guest");
             let line = line.replace("sudo ", "");
-            let stateful =
-                ["exec", "servers", "events", "why", "pins", "policy suggest", "policy replay"];
+            let stateful = [
+                "exec",
+                "proxy",
+                "approvals",
+                "approve",
+                "servers",
+                "events",
+                "why",
+                "pins",
+                "policy suggest",
+                "policy replay",
+            ];
             let line = stateful.iter().fold(line, |line, command| {
                 line.replace(
                     &format!("mcpward {command}"),

@@ -1,5 +1,5 @@
 //! The control socket: one line of JSON each way. The kernel says who is asking, and anyone but
-//! root gets only what is their own.
+//! root gets only what is their own, or what the policy lets them approve.
 
 use std::{
     collections::HashMap,
@@ -35,6 +35,13 @@ pub enum Request {
     /// Gives a [`Status`].
     Status,
     Query(Query),
+    Approvals {
+        all: bool,
+    },
+    Settle {
+        id: String,
+        approves: bool,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use mcpward_engine::{identity::Identity, web::Location};
+use mcpward_engine::{identity::Identity, policy::Options, web::Location};
 use rustix::process::Signal;
 use rustls::{
     ServerConfig,
@@ -17,13 +17,11 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::{
     cli::{GatewayFlags, say},
-    policy_files::{self, Invalid, Watcher},
+    policy_files::{Invalid, Watcher},
     process::{child::Signals, raise_open_files},
+    settings,
     state::State,
-    worker::{
-        http::{self, Conduit, Link, Trust, Web},
-        hub::Hub,
-    },
+    worker::http::{self, Conduit, Link, Trust, Web},
 };
 
 /// Further clients wait in the listener's backlog.
@@ -35,6 +33,7 @@ struct Door {
     tls: Option<TlsAcceptor>,
     upstream: Location,
     rewrite_host: bool,
+    authorization: Option<::http::HeaderValue>,
 }
 
 pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) -> Result<()> {
@@ -44,7 +43,8 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
         return Err(Invalid("--upstream takes no query and no credentials; those that the client sends are passed on".into()).into());
     }
     let (watcher, sources) = Watcher::open(policy)?;
-    let policy = Arc::new(policy_files::compile(&sources, observe)?);
+    let rules = Options { resolver_needs_roles: false, ..settings::options(observe)? };
+    let authorization = settings::secret("MCPWARD_UPSTREAM_AUTHORIZATION", "")?;
     let tls = options
         .tls_cert
         .as_deref()
@@ -59,8 +59,7 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
             stopping.notify_one();
         }
     })?;
-    let trail = state.start_trail(policy.clone())?;
-    let hub = Hub::new(policy, observe, trail.events.clone());
+    let (hub, _trail) = state.start_hub(&sources, rules)?;
     let reloading = hub.clone();
     watcher.spawn(move |sources| {
         reloading.reload(sources.map_err(|error| error.0), || ());
@@ -70,6 +69,7 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
         tls,
         upstream,
         rewrite_host: options.rewrite_host,
+        authorization,
     });
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -131,6 +131,7 @@ impl Door {
             peer: peer.ip().to_canonical(),
             has_tls: self.tls.is_some(),
             rewrite_host: self.rewrite_host,
+            authorization: self.authorization.clone(),
         };
         Conduit::new(self.web.clone(), link, Identity::default(), self.upstream.clone())
             .serve(client)

@@ -9,6 +9,8 @@ mod policy_files;
 mod process;
 mod protocol;
 mod proxy;
+mod resolvers;
+mod settings;
 mod state;
 mod store;
 mod supervisor;

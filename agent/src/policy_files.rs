@@ -6,10 +6,10 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     thread,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
-use mcpward_engine::policy::{Policy, Source};
+use mcpward_engine::policy::{Options, Policy, Source};
 
 const MAX_TOTAL_BYTES: u64 = 16 << 20;
 const MAX_FILES: usize = 1024;
@@ -22,10 +22,11 @@ const LOOK_EVERY: Duration = Duration::from_millis(150);
 #[error("{0}")]
 pub struct Invalid(pub String);
 
-pub fn compile(sources: &[Source], observe: bool) -> Result<Policy, Invalid> {
-    let policy = Policy::compile(sources, observe).map_err(|error| Invalid(error.to_string()))?;
+pub fn compile(sources: &[Source], options: &Options) -> Result<Policy, Invalid> {
+    let policy = Policy::compile_with(sources, options.clone())
+        .map_err(|error| Invalid(error.to_string()))?;
     policy.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-    Ok(policy)
+    Ok(policy.as_of(SystemTime::now()))
 }
 
 pub fn read(path: &Path) -> Result<Vec<Source>, Invalid> {

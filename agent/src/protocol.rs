@@ -244,6 +244,8 @@ pub enum Favour {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gates {
+    /// The policy asks a resolver for roles.
+    pub resolves: bool,
     pub enforcing: bool,
     /// Base names whose launches are always held.
     pub listed: Vec<String>,

@@ -13,16 +13,20 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use mcpward_engine::policy::Policy;
+use mcpward_engine::policy::{Options, Policy, Source};
 
 use crate::{
     ca::AuthorityFile,
     events::{Keeping, Trail},
+    policy_files,
+    resolvers::Resolver,
     store,
+    worker::{approvals::Desk, hub::Hub},
 };
 
 pub const SYSTEM_FOLDER: &str = "/var/lib/mcpward";
 
+#[derive(Clone)]
 pub struct State {
     folder: Option<PathBuf>,
     events: Option<PathBuf>,
@@ -95,8 +99,20 @@ impl State {
         })
     }
 
-    /// The audit trail of `proxy` and `gateway`, which can do without a state folder.
-    pub fn start_trail(&self, policy: Arc<Policy>) -> Result<Trail> {
+    /// What `proxy` and `gateway` run on. They can do without a state folder.
+    pub fn start_hub(&self, sources: &[Source], options: Options) -> Result<(Arc<Hub>, Trail)> {
+        let policy = Arc::new(policy_files::compile(sources, &options)?);
+        let resolver = Resolver::from_environment()?.map(Resolver::start).transpose()?;
+        let trail = self.start_trail(policy.clone())?;
+        Ok((Hub::new(policy, options, trail.events.clone(), self.desk(), resolver), trail))
+    }
+
+    pub fn desk(&self) -> Desk {
+        let state = self.clone();
+        Desk::on_demand(move || store::open(&state.folder()?))
+    }
+
+    fn start_trail(&self, policy: Arc<Policy>) -> Result<Trail> {
         let file = self.open_events(None)?;
         let database = self.folder().and_then(|folder| store::open(&folder));
         let database = database.inspect_err(|error| {

@@ -39,15 +39,20 @@ pub fn tool(path: &str) -> String {
 
 /// A file of the outside data, which lies beside the checkout. It may be absent, except under CI.
 pub fn shared(path: &str) -> Option<String> {
-    let text = fs::read_to_string(root().join("../shared").join(path)).ok();
-    if text.is_none() {
-        assert!(env::var_os("CI").is_none(), "../shared/{path} is missing");
+    fs::read_to_string(optional(&root().join("../shared").join(path))?).ok()
+}
+
+/// Reports a test as skipped if it lacks this file, which CI must have.
+pub fn optional(path: &Path) -> Option<&Path> {
+    if !path.exists() {
+        let missing = format!("{} is missing\n", path.display());
+        assert!(env::var_os("CI").is_none(), "{missing}");
         let _ = std::io::Write::write_all(
             &mut std::io::stderr(),
-            format!("skipped: ../shared/{path} is missing\n").as_bytes(),
+            format!("skipped: {missing}").as_bytes(),
         );
     }
-    text
+    path.exists().then_some(path)
 }
 
 #[track_caller]

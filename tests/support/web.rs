@@ -27,8 +27,13 @@ impl Scene {
     }
 
     pub fn gateway(&self, flags: &str) -> Listener {
-        let talk =
-            self.start(&format!("mcpward gateway policy {STATE} --listen 127.0.0.1:0 {flags}"));
+        self.gateway_with("", flags)
+    }
+
+    pub fn gateway_with(&self, variables: &str, flags: &str) -> Listener {
+        let talk = self.start(&format!(
+            "env {variables} mcpward gateway policy {STATE} --listen 127.0.0.1:0 {flags}"
+        ));
         talk.await_stderr("events go to");
         let port = talk
             .stderr()

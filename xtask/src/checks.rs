@@ -21,6 +21,7 @@ const PROGRAMS: [system::Need; 9] = [
 pub fn run(shell: &Shell, filter: &[String]) -> Result<()> {
     system::require(shell, &PROGRAMS)?;
     sdks::all(shell)?;
+    sdks::services(shell)?;
     if filter.is_empty() {
         lint(shell)?;
         ebpf::check(shell)?;

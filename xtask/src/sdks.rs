@@ -1,4 +1,4 @@
-//! The official MCP SDKs, at the versions that tests/fixtures pins.
+//! The official SDKs and the servers that the tests run, at pinned versions.
 
 use std::path::PathBuf;
 
@@ -11,6 +11,22 @@ const NODE: &str = "22.19.0";
 /// The last release of the Python SDK's first generation, which is still widely used.
 const OLD_PYTHON_SDK: &str = "mcp==1.30.0";
 const UVX_SERVER: &str = "mcp-server-time==2026.10.19";
+
+const SERVICES: [&str; 3] = ["opa=1.17.0", "redis-server=8.8.0", "vault=2.0.1"];
+
+/// The servers that roles are looked up in. Debian has neither OPA nor Vault.
+pub fn services(shell: &Shell) -> Result<()> {
+    if !has(shell, "micromamba") {
+        eprintln!(
+            "skipped: the tests with Redis, OPA and Vault, which need micromamba to install them"
+        );
+        return Ok(());
+    }
+    let create = |folder: &std::path::Path| {
+        Ok(cmd!(shell, "micromamba create -y -q -p {folder} -c conda-forge {SERVICES...}").run()?)
+    };
+    tool(shell, "services", &SERVICES.join(" "), create).map(drop)
+}
 
 fn environment(shell: &Shell, name: &str, requirements: &[&str]) -> Result<PathBuf> {
     tool(shell, name, &requirements.join(" "), |folder| {

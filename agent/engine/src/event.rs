@@ -15,7 +15,8 @@ use crate::{
     checks::Violation,
     detect::mask,
     identity::{Server, base_name},
-    mcp::{Activity, Kind, Peer},
+    mcp::{Activity, Cancellations, Kind, Peer},
+    meters::Meters,
     pins::Pins,
     web::Transport,
 };
@@ -25,6 +26,8 @@ use crate::{
 pub struct Shared {
     next_id: AtomicU64,
     pub pins: Pins,
+    pub(crate) meters: Meters,
+    pub(crate) cancellations: Cancellations,
     records_content: bool,
 }
 
@@ -76,7 +79,10 @@ pub(crate) enum Detail {
         request_id: Option<String>,
         outcome: Outcome,
         duration: Duration,
+        /// Its id, and who gave it.
+        approval: Option<Box<[String; 2]>>,
     },
+    Approval(Box<Approval>),
     Violation {
         violation: Box<Violation>,
         source: u64,
@@ -88,6 +94,18 @@ pub(crate) enum Detail {
         description: String,
         count: u64,
     },
+}
+
+/// A step in the life of an approval.
+#[derive(Clone, Debug)]
+pub struct Approval {
+    pub id: String,
+    /// `requested`, `approved` or `denied`.
+    pub step: &'static str,
+    pub tool: String,
+    pub server_id: String,
+    pub caller: String,
+    pub approver: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -162,10 +180,19 @@ impl Event {
         }
     }
 
+    pub fn approval(shared: &Shared, time: SystemTime, approval: Approval) -> Self {
+        Self {
+            id: shared.next_id(time),
+            time,
+            server: None,
+            detail: Detail::Approval(approval.into()),
+        }
+    }
+
     /// Whether it tells of something that was blocked.
     pub fn is_enforcement(&self) -> bool {
         match &self.detail {
-            Detail::Violation { violation, .. } => violation.enforced,
+            Detail::Violation { violation, .. } => violation.blocks(),
             Detail::Request { outcome, .. } => *outcome == Outcome::Blocked,
             _ => false,
         }
@@ -215,6 +242,10 @@ impl Event {
             Detail::Effect { .. } => ("mcp_tool_effect", Severity::Info, "event"),
             Detail::Connect => ("mcp_client_connect", Severity::Info, "event"),
             Detail::Request { .. } => ("mcp_request", Severity::Info, "event"),
+            Detail::Approval(_) => ("mcp_approval", Severity::Info, "event"),
+            Detail::Violation { violation, .. } if violation.redacts() => {
+                ("mcp_policy_violation", Severity::Warn, "remediation")
+            }
             Detail::Gap { .. } => ("mcp_audit_gap", Severity::Warn, "event"),
             Detail::Violation { .. } if self.is_enforcement() => {
                 ("mcp_policy_violation", Severity::Error, "remediation")
@@ -267,7 +298,28 @@ impl Record {
         match detail {
             Detail::Connect | Detail::Seen | Detail::Content { .. } => {}
             Detail::Effect { activity, calls } => self.add_effect(activity, calls),
-            Detail::Request { method, kind, name, request_id, outcome, duration } => {
+            Detail::Approval(approval) => {
+                let Approval { id, step, tool, server_id, caller, approver } = &**approval;
+                let by =
+                    approver.as_ref().map(|approver| format!(" by {approver}")).unwrap_or_default();
+                self.set(
+                    "description",
+                    format!("the call of `{tool}` for {caller} was {step}{by} (approval {id})"),
+                );
+                self.set("approval.id", &**id);
+                self.set("approval.step", *step);
+                self.set("approval.caller", &**caller);
+                self.set("approval.by", approver.as_deref());
+                self.set(Kind::Tool.attribute(), &**tool);
+                self.set("server_id", &**server_id);
+            }
+            Detail::Request { method, kind, name, request_id, outcome, duration, approval } => {
+                for (key, value) in ["approval.id", "approval.by"]
+                    .into_iter()
+                    .zip(approval.iter().flat_map(|approval| approval.iter()))
+                {
+                    self.set(key, &**value);
+                }
                 self.set("mcp.method.name", *method);
                 self.set(kind.attribute(), mask::text(name));
                 self.set("jsonrpc.request.id", request_id.as_deref().map(mask::text));
@@ -288,7 +340,12 @@ impl Record {
                     finding.content
                 );
                 self.set("description", description);
-                self.set("remediation_kind", violation.enforced.then_some("block"));
+                self.set(
+                    "remediation_kind",
+                    violation
+                        .enforced
+                        .then(|| if violation.redacts() { "redact" } else { "block" }),
+                );
                 self.set("policy.check", finding.check);
                 self.set("policy.file", violation.file.as_deref());
                 self.set(
@@ -362,9 +419,13 @@ impl Record {
         self.set("k8s.pod.uid", identity.pod.as_deref());
         self.set("package.name", package.map(|package| &*package.name));
         self.set("package.version", package.and_then(|package| package.version.as_deref()));
-        for (key, value) in &server.labels {
-            self.set(key, &**value);
-        }
+        let claims = &server.latest_principal().claims;
+        self.set("connector", claims.connector.as_deref());
+        self.set("agent", claims.agent.as_deref());
+        self.set("role", claims.role.as_deref());
+        self.set("tenant", claims.tenant.as_deref());
+        self.set("client.address", claims.address.as_deref());
+        self.set("key.fingerprint", server.key().map(|key| key.fingerprint()));
     }
 
     fn add_connection(&mut self, server: &Server) {

@@ -10,9 +10,11 @@ pub mod identity;
 pub mod inventory;
 mod json;
 pub mod mcp;
+mod meters;
+pub mod model;
 pub mod pins;
 pub mod policy;
 pub mod web;
 
-pub use checks::{Recognition, Watch};
+pub use checks::{Recognition, Role, Watch};
 pub use json::compact;

@@ -3,6 +3,8 @@
 use std::{ffi::OsString, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use mcpward_engine::identity::Claims;
+use serde_json::Value;
 
 use super::table::moment;
 use crate::state::State;
@@ -104,7 +106,8 @@ pub enum Command {
     /// Judge one JSON-RPC request against a policy
     ///
     /// Prints the request as it would be forwarded and exits 0, or prints the error that the client
-    /// would get and exits 1. Events are written only if --events is given.
+    /// would get and exits 1. Events are written only if --events is given, and an approval is
+    /// asked for or used only if --state-dir is.
     #[command(after_help = "Example:\n  mcpward check policies/fileserver.json request.json")]
     Check {
         /// A policy file (JSON or YAML), or a folder of them
@@ -162,6 +165,30 @@ pub enum Command {
         #[command(flatten)]
         report: Report,
     },
+    /// List the calls that wait for a person, with their arguments
+    Approvals {
+        #[command(subcommand)]
+        command: Option<Settle>,
+        /// Add those that are answered, used or expired
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Let a call that waits go ahead, once
+    Approve {
+        /// The approval's id
+        id: String,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Refuse a call that waits, or take back an approval that is not used yet
+    Deny {
+        /// The approval's id
+        id: String,
+        #[command(flatten)]
+        report: Report,
+    },
     /// Help with writing a policy
     #[command(subcommand)]
     Policy(PolicyCommand),
@@ -197,6 +224,14 @@ pub enum PolicyCommand {
         #[command(flatten)]
         history: History,
     },
+}
+
+#[derive(Subcommand)]
+pub enum Settle {
+    /// The same as `mcpward approve`
+    Approve { id: String },
+    /// The same as `mcpward deny`
+    Deny { id: String },
 }
 
 #[derive(Subcommand)]
@@ -347,7 +382,7 @@ pub struct Common {
     /// The folder for all that the agent stores [default: /var/lib/mcpward for root, otherwise
     /// ~/.local/state/mcpward]
     #[arg(long, value_name = "DIR")]
-    state_dir: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
 }
 
 impl Common {
@@ -360,20 +395,49 @@ impl Common {
 
 #[derive(Args)]
 pub struct Caller {
-    /// Label events with this connector
+    /// The connector that the server is. A prefix in a tool's name never picks another
     #[arg(long, value_name = "NAME")]
     connector: Option<String>,
-    /// Label events with this agent
+    /// The calling agent, which `when` has as agent.id
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
-    /// Label events with this role
+    /// The caller's role [default: what `bindings` or `default_role` give, or none]
     #[arg(long, value_name = "NAME")]
     role: Option<String>,
+    /// The caller's tenant
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// Another fact for `when`, such as user.level=3 or request.region=eu. VALUE is JSON, or else text
+    #[arg(long, value_name = "PATH=VALUE", value_parser = attribute)]
+    attribute: Vec<(String, Value)>,
+    /// Redact a secret in a call's arguments, and do not deny the call for it
+    #[arg(long)]
+    allow_secrets: bool,
+}
+
+fn attribute(text: &str) -> Result<(String, Value), &'static str> {
+    let (path, value) = text.split_once('=').ok_or("it needs an `=`")?;
+    match path.trim() {
+        "user.role" | "user.tenant" | "request.tenant" => Err("--role and --tenant give that"),
+        path if path.starts_with("user.") || path.starts_with("request.") => {
+            Ok((path.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+        }
+        _ => Err("its path must start with `user.` or `request.`"),
+    }
 }
 
 impl Caller {
-    pub fn labels(self) -> Vec<(&'static str, String)> {
-        let named = [("connector", self.connector), ("agent", self.agent), ("role", self.role)];
-        named.into_iter().filter_map(|(attribute, value)| Some((attribute, value?))).collect()
+    pub fn claims(self) -> Claims {
+        let [connector, agent, role, tenant] = [self.connector, self.agent, self.role, self.tenant]
+            .map(|name| name.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()));
+        Claims {
+            role,
+            tenant,
+            agent,
+            connector,
+            attributes: self.attribute.into_iter().collect(),
+            allows_secrets: self.allow_secrets,
+            address: None,
+        }
     }
 }

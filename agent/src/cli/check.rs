@@ -11,14 +11,18 @@ use std::{
 use anyhow::Result;
 use mcpward_engine::{
     compact,
-    identity::{Identity, Server},
-    mcp::{Forward, Framer, MAX_MESSAGE_BYTES, Peer, Session},
+    event::Shared,
+    identity::{Claims, Identity, Launch, Server},
+    mcp::{Consent, Forward, Framer, MAX_MESSAGE_BYTES, Peer, Session},
 };
 
 use super::{args::Common, print, say};
 use crate::{
     events::{Keeping, Trail},
     policy_files::{self, Invalid},
+    process::{child::user_name, origin::own_origin},
+    resolvers::Resolver,
+    settings,
 };
 
 /// Leaves room for the indentation of a message at the limit.
@@ -28,10 +32,12 @@ pub fn check(
     policy: &Path,
     request: &Path,
     name: Option<&str>,
-    labels: Vec<(&'static str, String)>,
+    claims: Claims,
     common: &Common,
 ) -> Result<u8> {
-    let policy = Arc::new(policy_files::compile(&policy_files::read(policy)?, common.observe)?);
+    let options = settings::options(common.observe)?;
+    let policy = Arc::new(policy_files::compile(&policy_files::read(policy)?, &options)?);
+    settings::warn(&options);
     let keeping = Keeping { policy: policy.clone(), records_content: false, is_daemon: false };
     let line = read(request).map_err(|error| Invalid(format!("{}: {error}", request.display())))?;
     let trail = common
@@ -40,18 +46,39 @@ pub fn check(
         .map(|_| Trail::start(common.state().open_events(None)?, None, keeping))
         .transpose()?;
 
-    let mut server = Server::new(uuid::Uuid::new_v4().to_string(), Identity::default());
+    let mut server =
+        Server::new(uuid::Uuid::new_v4().to_string(), own_identity()).called_by(claims, None);
     name.into_iter().for_each(|name| server.declare(name));
-    labels.into_iter().for_each(|(attribute, value)| server.label(attribute, value));
-    let mut session = Session::new(server, Arc::default());
+    let shared = Arc::<Shared>::default();
+    let mut session = Session::new(server, shared.clone());
     session.assume_admitted();
+    if policy.resolves()
+        && let Some(resolver) = Resolver::from_environment()?
+    {
+        Resolver::start(resolver)?.update(&mut session, &policy);
+    }
+    let mut events = Vec::new();
 
     let mut framer = Framer::default();
     framer.push(line.as_bytes());
     framer.end();
     let (mut forwarded, mut errors) = (Vec::new(), Vec::new());
     while let Some(frame) = framer.next_frame() {
-        let verdict = session.judge(&policy, Peer::Client, &frame, SystemTime::now());
+        let mut verdict = session.judge(&policy, Peer::Client, &frame, SystemTime::now());
+        if let Some(hold) = verdict.hold.take() {
+            let (consent, made) = match common.state_dir {
+                Some(_) => common.state().desk().ask(&hold, &policy),
+                None => (
+                    Consent::Unobtainable(
+                        "`mcpward check` asks for that only with --state-dir".into(),
+                    ),
+                    None,
+                ),
+            };
+            events.extend(made.map(|made| made.event(&shared)));
+            session.decide(&hold, consent, SystemTime::now());
+            verdict = session.judge(&policy, Peer::Client, &frame, SystemTime::now());
+        }
         errors.extend(verdict.to_client);
         match verdict.forward {
             Forward::Original => forwarded.extend_from_slice(frame.bytes()),
@@ -60,7 +87,7 @@ pub fn check(
         }
     }
     session.close(SystemTime::now());
-    let events: Vec<_> = session.take_events().collect();
+    events.extend(session.take_events());
     let refused = !errors.is_empty() || forwarded.is_empty();
     // What stdout does not show: a rule that only warns, or the refusal of a notification.
     for event in events.iter().filter(|event| !event.is_enforcement() || errors.is_empty()) {
@@ -73,6 +100,19 @@ pub fn check(
     print(if refused { &errors } else { &forwarded })?;
     trail.iter().for_each(|trail| trail.events.extend(events.iter().cloned()));
     Ok(refused.into())
+}
+
+/// Whoever runs the command is the caller.
+fn own_identity() -> Identity {
+    let uid = rustix::process::getuid().as_raw();
+    let caller = Launch {
+        command: "mcpward".into(),
+        args: vec!["check".into()],
+        uid,
+        user: user_name(uid),
+        ..Launch::default()
+    };
+    Identity { caller: Some(caller), origin: own_origin(), ..Identity::default() }
 }
 
 fn read(path: &Path) -> io::Result<String> {

@@ -16,17 +16,17 @@ use std::{
 
 use anyhow::Result;
 use clap::Parser;
-use mcpward_engine::policy::Policy;
+use mcpward_engine::policy::{Options, Policy};
 
 pub use self::{args::GatewayFlags, log::say};
 use self::{
-    args::{Agent, Cli, Command, History, PinsCommand, PolicyCommand, ServersCommand},
+    args::{Agent, Cli, Command, History, PinsCommand, PolicyCommand, ServersCommand, Settle},
     report::Source,
 };
 use crate::{
     policy_files::{self, Invalid},
     process::child::{NotStarted, pass_on},
-    proxy, supervisor, worker,
+    proxy, settings, supervisor, worker,
 };
 
 pub fn main() -> ExitCode {
@@ -69,7 +69,7 @@ fn run(command: Command) -> Result<u8> {
                     policy,
                     observe: common.observe,
                     state: common.state(),
-                    labels: caller.labels(),
+                    claims: caller.claims(),
                 },
                 program,
                 args,
@@ -83,11 +83,12 @@ fn run(command: Command) -> Result<u8> {
             ca::run(command, &crate::state::State::new(state_dir, None), &root)?
         }
         Command::Check { policy, request, server, caller, common } => {
-            return check::check(&policy, &request, server.as_deref(), caller.labels(), &common);
+            return check::check(&policy, &request, server.as_deref(), caller.claims(), &common);
         }
         Command::Policy(PolicyCommand::Validate { policy, observe }) => {
             let explained =
-                policy_files::compile(&policy_files::read(&policy)?, observe)?.explain();
+                policy_files::compile(&policy_files::read(&policy)?, &settings::options(observe)?)?
+                    .explain();
             print(format!("The policy is valid.\n{explained}").as_bytes())?;
         }
         Command::Policy(PolicyCommand::Schema) => {
@@ -101,7 +102,9 @@ fn run(command: Command) -> Result<u8> {
             )?
         }
         Command::Policy(PolicyCommand::Replay { policy, history: History { since, report } }) => {
-            let policy = policy_files::compile(&policy_files::read(&policy)?, false)?;
+            // No key is on record to ask a resolver about.
+            let options = Options { resolver: None, ..settings::options(false)? };
+            let policy = policy_files::compile(&policy_files::read(&policy)?, &options)?;
             report::replay::replay(
                 &Source::open(report.state_dir)?,
                 &policy,
@@ -138,6 +141,17 @@ fn run(command: Command) -> Result<u8> {
                 }
                 None => report::pins::list(&source, server.as_deref(), report.json)?,
             }
+        }
+        Command::Approvals { command: None, all, report } => {
+            report::approvals::list(&Source::open(report.state_dir)?, all, report.json)?
+        }
+        Command::Approve { id, report }
+        | Command::Approvals { command: Some(Settle::Approve { id }), report, .. } => {
+            report::approvals::settle(&Source::open(report.state_dir)?, id, true, report.json)?
+        }
+        Command::Deny { id, report }
+        | Command::Approvals { command: Some(Settle::Deny { id }), report, .. } => {
+            report::approvals::settle(&Source::open(report.state_dir)?, id, false, report.json)?
         }
         Command::Worker { state } => worker::main(&state)?,
         Command::Canary => supervisor::canary()?,

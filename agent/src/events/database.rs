@@ -43,6 +43,13 @@ impl Writer {
         self.failed.is_none()
     }
 
+    /// Adds what approvers have decided since the last call.
+    pub fn add_decisions(&mut self, events: &Events, batch: &mut Vec<Event>) {
+        self.attempt(|store| {
+            store.take_decisions(&events.shared).map(|news| drop(batch.splice(..0, news)))
+        });
+    }
+
     pub fn write(&mut self, policy: &Policy, events: &[Event], records: &[Option<Record>]) {
         if !self.attempt(|store| store.write(policy, events, records)) {
             self.lost += records.iter().flatten().count() as u64;

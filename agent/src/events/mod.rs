@@ -30,7 +30,7 @@ const GATHER: Duration = Duration::from_millis(20);
 const FLUSH: Duration = Duration::from_secs(4);
 /// Recorded content that may wait too.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
-/// How often an idle writer looks for pins that another process has changed.
+/// How often an idle writer looks for pins and approvals that another process has changed.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 pub const SCOPE: &str = "mcpward";
 
@@ -156,8 +156,9 @@ fn write(events: &Arc<Events>, file: File, store: Option<store::Writer>) {
     let collector = otlp::Exporter::from_environment(events, resource);
     let mut is_last = false;
     while !is_last {
-        let batch;
+        let mut batch;
         (batch, is_last) = events.next_batch();
+        database.iter_mut().for_each(|database| database.add_decisions(events, &mut batch));
         let policy = lock(&events.policy).clone();
         // Small pieces stay in the processor's cache.
         for piece in batch.chunks(1024) {

@@ -22,52 +22,48 @@ use std::{
 
 use anyhow::{Context, Result};
 use mcpward_engine::{
-    identity::{Identity, Launch},
-    mcp::End,
+    identity::{Claims, Identity, Launch},
+    mcp::{End, Session},
 };
 use rustix::{fs::Access, process::Signal};
 use tokio::sync::mpsc;
 
 use self::own_stdio::nonblocking;
 use crate::{
-    policy_files::{self, Watcher},
+    policy_files::Watcher,
     process::{
         Process,
         child::{NotStarted, Signals, user_name},
         files,
+        origin::own_origin,
     },
     state::State,
     sys::ChildSetup,
-    worker::{
-        hub::Hub,
-        stdio::{Ends, Keeper, News, Relay},
-    },
+    worker::stdio::{Ends, Keeper, News, Relay},
 };
 
 pub struct Options {
     pub policy: PathBuf,
     pub observe: bool,
     pub state: State,
-    pub labels: Vec<(&'static str, String)>,
+    pub claims: Claims,
 }
 
 pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<ExitStatus> {
     let (watcher, sources) = Watcher::open(&options.policy)?;
-    let policy = Arc::new(policy_files::compile(&sources, options.observe)?);
     let signals = Signals::catch()?;
-    let trail = options.state.start_trail(policy.clone())?;
-    let hub = Hub::new(policy, options.observe, trail.events.clone());
+    let (hub, _trail) =
+        options.state.start_hub(&sources, crate::settings::options(options.observe)?)?;
 
     let path =
         find(program).ok_or_else(|| NotStarted::new(program, io::ErrorKind::NotFound.into()))?;
     let launcher = Process::open(std::process::id())?.parent();
     let mut identity = identity(&path, program, args, launcher.as_ref());
     examine(&mut identity, hub.policy().watch().digests);
-    let mut session = hub.session(identity.clone());
-    options
-        .labels
-        .into_iter()
-        .for_each(|(attribute, value)| session.server_mut().label(attribute, value));
+    let mut session = Session::new(
+        hub.server(identity.clone()).called_by(options.claims, None),
+        hub.events.shared.clone(),
+    );
     if let Some(end) = session.vouch(&hub.policy(), SystemTime::now()).end {
         hub.events.extend(session.take_events());
         eprintln!("{}", end.reason);
@@ -77,6 +73,9 @@ pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<Exi
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let mut command = Command::new(&path);
     command.arg0(program).args(args).stdin(Stdio::piped()).stdout(Stdio::piped());
+    if hub.policy().resolves() {
+        crate::resolvers::hide_credentials(&mut command)?;
+    }
     ChildSetup { dies_with_parent: true, ..ChildSetup::default() }.attach_to(&mut command);
     let mut server = command.spawn().map_err(|cause| NotStarted::new(program, cause))?;
     identity.pid = Some(server.id());
@@ -163,6 +162,7 @@ fn identity(
     };
     Identity {
         chain: vec![launch],
+        origin: own_origin(),
         client_pid: launcher.map(Process::pid),
         client: launcher.and_then(Process::command_line).map(|client| client.program()),
         ..Identity::default()

@@ -1,5 +1,6 @@
-//! The state database: the inventory, recent events and the pins.
+//! The state database: the inventory, recent events, the pins and the approvals.
 
+pub mod approvals;
 pub mod pins;
 pub mod query;
 mod retention;

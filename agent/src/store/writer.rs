@@ -56,6 +56,10 @@ impl Writer {
         })
     }
 
+    pub fn take_decisions(&self, shared: &mcpward_engine::event::Shared) -> Result<Vec<Event>> {
+        super::approvals::take_news(&self.database, shared)
+    }
+
     pub fn set_fact(&self, name: &str, value: &Value) -> Result<()> {
         self.database
             .execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", [name, &value.to_string()])?;

@@ -73,6 +73,9 @@ pub fn exec(
     let cgroup = cgroup;
 
     let gates = supervisor.agent.gates();
+    if gates.resolves {
+        crate::resolvers::hide_credentials(&mut command)?;
+    }
     let (authority, terminates) =
         (supervisor.agent.authority.load()?, gates.enforcing && !gates.hosts.is_empty());
     trust::arrange(&mut command, credentials.as_ref(), &cgroup.0.folder, &authority, terminates)

@@ -7,9 +7,10 @@ use std::{
 };
 
 use mcpward_common::{Inode, Launch as Raw, MAX_PATH, tap::terminated};
-use mcpward_engine::identity::{Identity, Launch, base_name};
+use mcpward_engine::identity::{Identity, Launch, Origin, base_name};
 
-use super::scope::{Scope, container_of, pod_of};
+use super::scope::Scope;
+use crate::process::origin::{container_of, origin_of, pod_of};
 use crate::{
     lock,
     process::{Process, child::user_name, files},
@@ -178,8 +179,24 @@ impl Chain {
                 .and_then(|pid| Some(Process::open(pid).ok()?.command_line()?.program())),
             container: reader.as_ref().and_then(container_of),
             pod: reader.as_ref().and_then(pod_of),
+            origin: self.origin(client_pid).unwrap_or_default(),
             ..Identity::default()
         }
+    }
+
+    /// What the client started has its groups and its cgroup, unless that has become another user.
+    fn origin(&self, client: Option<u32>) -> Option<Origin> {
+        let is_same_user = |process: &Process| {
+            process.status().is_ok_and(|status| status.ruid == self.head().launch.uid)
+        };
+        let others =
+            [client, Some(self.reader)].into_iter().filter_map(|pid| Process::open(pid?).ok());
+        self.head()
+            .process()
+            .into_iter()
+            .chain(others)
+            .filter(is_same_user)
+            .find_map(|process| origin_of(&process))
     }
 
     /// Takes the digests. A guess comes in only once the reader is gone, when it can admit nothing.

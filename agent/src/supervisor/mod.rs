@@ -101,7 +101,7 @@ impl Options {
         let sources = sources.unwrap_or_default();
         if let Err(missing) = preflight::check() {
             // Without the privilege there is no worker to find a mistake in the policy.
-            crate::policy_files::compile(&sources, self.observe)?;
+            crate::policy_files::compile(&sources, &crate::settings::options(self.observe)?)?;
             return Err(missing);
         }
         Ok(PolicyFiles { watcher, sources })

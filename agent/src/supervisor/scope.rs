@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     policy_files::Invalid,
-    process::{Process, numbered_entries},
+    process::{Process, numbered_entries, origin::cgroup_of},
 };
 
 pub enum Scope {
@@ -70,37 +70,6 @@ impl Scope {
             Self::Cgroup(cgroup) => cgroup.subtree().iter().flat_map(pids_in).collect(),
         }
     }
-}
-
-/// Every container runtime names the cgroup after the container's 64-digit id.
-pub fn container_of(process: &Process) -> Option<String> {
-    let cgroup = cgroup_of(process)?;
-    cgroup
-        .to_str()?
-        .rsplit(|c: char| !c.is_ascii_hexdigit())
-        .find(|word| word.len() == 64)
-        .map(str::to_owned)
-}
-
-/// The kubelet names a pod's cgroup after its uid, with `_` for `-` under systemd.
-pub fn pod_of(process: &Process) -> Option<String> {
-    pod_in(cgroup_of(process)?.to_str()?)
-}
-
-fn pod_in(cgroup: &str) -> Option<String> {
-    let names = cgroup.split('/').skip_while(|name| !name.contains("kubepods"));
-    let uid = |name: &str| {
-        uuid::Uuid::try_parse(
-            &name.trim_end_matches(".slice").rsplit_once("pod")?.1.replace('_', "-"),
-        )
-        .ok()
-    };
-    names.filter_map(uid).last().map(|uid| uid.to_string())
-}
-
-fn cgroup_of(process: &Process) -> Option<PathBuf> {
-    let lines = fs::read_to_string(process.path("cgroup")).ok()?;
-    lines.lines().find_map(|line| line.strip_prefix("0::")).map(PathBuf::from)
 }
 
 /// Each mount of cgroup v2: where it is, and the cgroup at its top.

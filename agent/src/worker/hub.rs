@@ -1,22 +1,32 @@
 //! What every relay shares: the policy in force, the audit trail, and the word to stop.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Once},
+    thread,
+    time::{Duration, SystemTime},
+};
 
 use mcpward_engine::{
     identity::{Identity, Server},
     mcp::Session,
-    policy::{Policy, Source},
+    policy::{Options, Policy, Source},
 };
 use tokio::sync::watch;
 
-use crate::{events::Events, policy_files};
+use super::{approvals::Desk, wrappers::Admitted};
+use crate::{events::Events, policy_files, resolvers::Resolver, settings};
 
+const GRANTS_EVERY: Duration = Duration::from_millis(200);
 /// How long a stopping agent lets its relays deliver what they have.
 const DRAIN: Duration = Duration::from_secs(5);
 
 pub struct Hub {
     pub events: Arc<Events>,
-    observe: bool,
+    pub desk: Desk,
+    pub admitted: Admitted,
+    resolver: Option<Arc<Resolver>>,
+    options: Options,
+    grants: Once,
     orders: watch::Sender<Orders>,
 }
 
@@ -28,9 +38,55 @@ pub struct Orders {
 }
 
 impl Hub {
-    pub fn new(policy: Arc<Policy>, observe: bool, events: Arc<Events>) -> Arc<Self> {
+    pub fn new(
+        policy: Arc<Policy>,
+        options: Options,
+        events: Arc<Events>,
+        desk: Desk,
+        resolver: Option<Arc<Resolver>>,
+    ) -> Arc<Self> {
+        settings::warn(&options);
         let orders = watch::Sender::new(Orders { policy, stop: false });
-        Arc::new(Self { events, observe, orders })
+        let hub = Arc::new(Self {
+            events,
+            desk,
+            admitted: Admitted::default(),
+            resolver,
+            options,
+            grants: Once::new(),
+            orders,
+        });
+        hub.end_grants_on_time();
+        hub
+    }
+
+    fn end_grants_on_time(self: &Arc<Self>) {
+        if self.policy().next_expiry().is_none() {
+            return;
+        }
+        let hub = self.clone();
+        self.grants.call_once(|| {
+            thread::spawn(move || {
+                loop {
+                    thread::sleep(GRANTS_EVERY);
+                    hub.orders.send_if_modified(|orders| {
+                        let now = SystemTime::now();
+                        let is_due =
+                            orders.policy.next_expiry().is_some_and(|expiry| expiry <= now);
+                        if is_due {
+                            orders.policy = orders.policy.as_of(now).into();
+                            hub.events.set_policy(orders.policy.clone());
+                        }
+                        is_due
+                    });
+                }
+            });
+        });
+    }
+
+    /// The resolver, if this policy has callers' roles looked up.
+    pub fn resolver(&self, policy: &Policy) -> Option<&Arc<Resolver>> {
+        self.resolver.as_ref().filter(|_| policy.resolves())
     }
 
     pub fn policy(&self) -> Arc<Policy> {
@@ -51,12 +107,12 @@ impl Hub {
 
     /// Puts a changed policy in force and calls `spread`, or returns why the last good one stays.
     pub fn reload(
-        &self,
+        self: &Arc<Self>,
         sources: Result<Vec<Source>, String>,
         spread: impl FnOnce(),
     ) -> Option<String> {
         let reloaded = sources.and_then(|sources| {
-            policy_files::compile(&sources, self.observe).map_err(|error| error.0)
+            policy_files::compile(&sources, &self.options).map_err(|error| error.0)
         });
         let policy = match reloaded {
             Ok(policy) => Arc::new(policy),
@@ -67,6 +123,7 @@ impl Hub {
         };
         self.events.set_policy(policy.clone());
         self.orders.send_modify(|orders| orders.policy = policy);
+        self.end_grants_on_time();
         spread();
         tracing::info!("the policy was reloaded");
         None

@@ -1,5 +1,6 @@
 //! The part that reads traffic. It is the supervisor's child, and has no privilege.
 
+pub mod approvals;
 pub mod http;
 pub mod hub;
 mod known_servers;
@@ -68,7 +69,9 @@ fn start(
 ) -> Result<Option<(Arc<Worker>, Trail)>> {
     // `SSL_CERT_FILE` may be readable by root alone, as the database is.
     let trust = http::Trust::load()?;
-    let databases = store::open(state).and_then(|writing| Ok((writing, store::open(state)?)));
+    let databases = store::open(state)
+        .and_then(|writing| Ok((writing, store::open(state)?, store::open(state)?)));
+    let resolver = crate::resolvers::Resolver::from_environment();
     drop_privilege().context("the worker cannot give up its privilege")?;
     let mut descriptors = start.descriptors.into_iter();
     let (
@@ -97,11 +100,15 @@ fn start(
         policy_error: None,
         records_content,
     };
-    let (policy, (writing, reading)) = match (policy_files::compile(&policy, observe), databases) {
-        (Ok(policy), Ok(databases)) => (Arc::new(policy), databases),
+    let compile = || {
+        let options = crate::settings::options(observe)?;
+        anyhow::Ok((Arc::new(policy_files::compile(&policy, &options)?), options, resolver?))
+    };
+    let ((policy, options, resolver), (writing, reading, desk)) = match (compile(), databases) {
+        (Ok(compiled), Ok(databases)) => (compiled, databases),
         (Err(error), _) => {
             return Ok(supervisor
-                .send(&ToSupervisor::InvalidPolicy(error.0), &[], &[])
+                .send(&ToSupervisor::InvalidPolicy(format!("{error:#}")), &[], &[])
                 .map(|()| None)?);
         }
         (_, Err(error)) => {
@@ -117,7 +124,13 @@ fn start(
     )?;
     let known =
         KnownServers::load(File::from(known)).context("cannot read the file of known servers")?;
-    let hub = Hub::new(policy, observe, trail.events.clone());
+    let hub = Hub::new(
+        policy,
+        options,
+        trail.events.clone(),
+        approvals::Desk::guarded(desk),
+        resolver.map(crate::resolvers::Resolver::start).transpose()?,
+    );
     let worker = Arc::new(Worker {
         web: http::Web::new(hub.clone(), trust),
         hub,
@@ -134,6 +147,21 @@ fn start(
     let answer = move |request: &Request, viewer| match request {
         Request::Query(query) => query.answer(&lock(&reading), viewer),
         Request::Status => Ok(serde_json::to_value(asked.status(viewer))?),
+        Request::Approvals { all } => {
+            let viewer = viewer.filter(|&uid| !approvals::may_approve(&asked.hub.policy(), uid));
+            Ok(serde_json::to_value(store::approvals::list(&lock(&reading), viewer, *all)?)?)
+        }
+        Request::Settle { id, approves } => {
+            if viewer.is_some_and(|uid| !approvals::may_approve(&asked.hub.policy(), uid)) {
+                bail!(
+                    "only root, and those whom the policy lists under `approvals.approvers`, may answer"
+                );
+            }
+            let settle = |database: &mut _| {
+                store::approvals::settle(database, id, *approves, viewer.unwrap_or(0))
+            };
+            Ok(serde_json::to_value(asked.hub.desk.with(settle)?)?)
+        }
     };
     descriptors.next().map(|listener| control::serve(listener.into(), answer)).transpose()?;
     Ok(Some((worker, trail)))
@@ -306,6 +334,7 @@ impl Worker {
         let discovered = self.web.discovered.hosts(&policy);
         self.supervisor.tell(&ToSupervisor::Gates(Gates {
             enforcing: policy.enforces(),
+            resolves: policy.resolves(),
             has_discovered: !discovered.is_empty(),
             listed: watch.listed.clone(),
             hosts: watch

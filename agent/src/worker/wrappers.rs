@@ -2,13 +2,19 @@
 //! is met in turn. That line is how the two sessions are known for one conversation.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     hash::{BuildHasher, RandomState},
+    sync::Mutex,
+    time::{Duration, Instant},
 };
 
 use mcpward_engine::identity::{Ecosystem, Identity, launchers};
+use sha2::{Digest, Sha256};
 
-use crate::protocol::{Kin, SessionId};
+use crate::{
+    lock,
+    protocol::{Kin, SessionId},
+};
 
 /// The sessions whose reader has its first line and has not answered yet.
 #[derive(Default)]
@@ -55,5 +61,44 @@ impl Openings {
 
     pub fn remove(&mut self, id: SessionId) {
         self.by_session.remove(&id);
+    }
+}
+
+/// Lines that have passed a wrapper's session. The sessions within it do not ask a person about them
+/// again, or count them twice.
+#[derive(Default)]
+pub struct Admitted(Mutex<VecDeque<Admission>>);
+
+struct Admission {
+    line: [u8; 32],
+    /// The readers of the outermost session, and of those that have had the line since.
+    wrapper: Option<u32>,
+    passed: Vec<Option<u32>>,
+    time: Instant,
+}
+
+impl Admitted {
+    const MAX: usize = 4096;
+    const MAX_AGE: Duration = Duration::from_secs(10);
+
+    pub fn add(&self, line: &[u8], wrapper: Option<u32>) {
+        let line = Sha256::digest(line.trim_ascii()).into();
+        let mut lines = lock(&self.0);
+        while lines.len() >= Self::MAX
+            || lines.front().is_some_and(|old| old.time.elapsed() > Self::MAX_AGE)
+        {
+            lines.pop_front();
+        }
+        lines.push_back(Admission { line, wrapper, passed: Vec::new(), time: Instant::now() });
+    }
+
+    pub fn take(&self, line: &[u8], wrapper: Option<u32>, reader: Option<u32>) -> bool {
+        let line: [u8; 32] = Sha256::digest(line.trim_ascii()).into();
+        let fits = |known: &&mut Admission| {
+            (known.line, known.wrapper) == (line, wrapper)
+                && !known.passed.contains(&reader)
+                && known.time.elapsed() <= Self::MAX_AGE
+        };
+        lock(&self.0).iter_mut().rfind(fits).map(|known| known.passed.push(reader)).is_some()
     }
 }

@@ -86,6 +86,12 @@ impl<'a> Content<'a> {
         Self { label: Some(label), ..self }
     }
 
+    /// A tool's arguments, or the URI of a resource that is asked for.
+    pub fn input(&self) -> Option<Value<'a>> {
+        (self.is_data && matches!(self.flow, Flow::Input(Kind::Tool | Kind::Resource)))
+            .then_some(self.root)
+    }
+
     /// The first command, given as a list of words, that `search` finds something in.
     pub fn find_command(&self, what: &str, search: Search) -> Option<Finding> {
         Some(self.finding(in_word_lists(self.root, search)?, self.flow, what))

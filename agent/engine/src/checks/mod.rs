@@ -1,29 +1,44 @@
 //! The checks that policy sections compile to. They all have one signature.
 
+mod breaker;
 mod builtin;
+mod call;
+mod conditions;
+mod connectors;
 mod content;
 mod deny_lists;
 mod names;
 mod patterns;
 mod pinning;
+mod redaction;
 mod remote;
+mod roles;
 mod size;
 mod stdio;
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, sync::Arc, time::SystemTime};
 
+pub(crate) use breaker::Breaker;
 pub(crate) use builtin::Builtin;
+pub(crate) use call::ToolCall;
+pub(crate) use conditions::Condition;
+pub(crate) use connectors::{Action, Connectors};
 pub(crate) use content::{Content, Flow};
 pub(crate) use deny_lists::DenyLists;
 pub(crate) use patterns::Patterns;
 pub(crate) use pinning::Pinning;
+pub(crate) use redaction::Redaction;
 pub(crate) use remote::{Authentication, Shadow, Transports, UnknownHosts};
+pub use roles::Role;
+pub(crate) use roles::{Egress, Roles};
 pub(crate) use size::Size;
-pub(crate) use stdio::Stdio;
+pub(crate) use stdio::{Matcher, Stdio};
 
 use crate::{
-    identity::Server,
+    detect::sensitive::Rewrite,
+    identity::{Principal, Server},
     mcp::{Kind, Peer},
+    meters::Meters,
     policy::OnViolation,
     web::HostPattern,
 };
@@ -71,6 +86,23 @@ pub(crate) enum Subject<'a> {
         index: Option<usize>,
     },
     Text(Content<'a>),
+    Call(&'a ToolCall<'a>),
+    /// A call that every other rule allows, and that is therefore counted.
+    Admission {
+        call: &'a ToolCall<'a>,
+        meters: &'a Meters,
+        now: SystemTime,
+    },
+    /// A call that is about to go to its server.
+    Outgoing(&'a ToolCall<'a>),
+    /// A request to a model. `session` is the caller's own name for its conversation.
+    Turn {
+        caller: &'a Principal,
+        session: Option<&'a str>,
+        digest: [u8; 32],
+        meters: &'a Meters,
+        now: SystemTime,
+    },
 }
 
 /// What is known of a launch before it runs.
@@ -100,10 +132,38 @@ pub struct Watch {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Effect {
     Block,
+    /// Block, with an error of the check's own.
+    Refuse(Box<Answer>),
+    /// Wait for a person. Without their consent, this is the error.
+    Hold(Box<Answer>),
+    Rewrite(Vec<Rewrite>),
     /// Take the items with these indices out of the listing.
     Remove(Vec<usize>),
     /// Never more than an event.
     Warn,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Answer {
+    pub code: i32,
+    /// A sentence that goes before ours.
+    pub message: &'static str,
+    pub data: serde_json::Value,
+}
+
+impl Answer {
+    /// Turns the error of a call that needs approval into that of a denied one.
+    pub fn deny(&mut self, message: &'static str, reason_code: &str) {
+        (self.code, self.message) = (crate::mcp::codes::DENIED, message);
+        let denied: [(_, serde_json::Value); 5] = [
+            ("status_code", 403.into()),
+            ("decision", "deny".into()),
+            ("reason", message.into()),
+            ("reason_codes", [reason_code, "TOOL.DENIED"].into()),
+            ("approval_required", false.into()),
+        ];
+        denied.into_iter().for_each(|(key, value)| self.data[key] = value);
+    }
 }
 
 /// Traffic in any of these texts is already masked and cut short.
@@ -131,6 +191,15 @@ pub(crate) struct Violation {
 }
 
 impl Violation {
+    pub fn redacts(&self) -> bool {
+        self.enforced && matches!(self.finding.effect, Effect::Rewrite(_))
+    }
+
+    /// Whether it keeps a message, or an item of one, from its peer.
+    pub fn blocks(&self) -> bool {
+        self.enforced && !self.redacts()
+    }
+
     /// Equal for two reports of one connection rule.
     pub fn key(&self) -> String {
         format!("{:?} {} {}", self.file, self.finding.check, self.finding.title)

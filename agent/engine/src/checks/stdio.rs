@@ -14,7 +14,7 @@ pub(crate) struct Stdio {
     denied: Vec<Matcher>,
 }
 
-struct Matcher {
+pub(crate) struct Matcher {
     entry: Entry,
     package: Option<(NameSet, Option<String>)>,
 }
@@ -83,11 +83,7 @@ impl Check for Stdio {
 
     fn watch(&self, watch: &mut Watch) {
         watch.known_servers = true;
-        watch.digests |= self
-            .exceptions
-            .iter()
-            .chain(&self.denied)
-            .any(|matcher| matcher.entry.sha256.is_some());
+        watch.digests |= self.exceptions.iter().chain(&self.denied).any(Matcher::names_a_digest);
         for Matcher { entry, .. } in self.denied.iter().filter(|matcher| matcher.names_a_program())
         {
             match &entry.command {
@@ -100,13 +96,17 @@ impl Check for Stdio {
 }
 
 impl Matcher {
-    fn new(entry: Entry) -> Result<Self, regex::Error> {
+    pub fn new(entry: Entry) -> Result<Self, regex::Error> {
         let package = entry.package.as_deref().map(|text| {
             let (name, version) = Package::split_version(text);
             let names = [name.to_owned(), Package::pypi_name(name)];
             Ok((NameSet::new(Kind::Tool, &names)?, version.map(str::to_owned)))
         });
         Ok(Self { package: package.transpose()?, entry })
+    }
+
+    pub fn names_a_digest(&self) -> bool {
+        self.entry.sha256.is_some()
     }
 
     /// Whether the entry picks out one program. `command: python` does not, and killing all that
@@ -120,7 +120,7 @@ impl Matcher {
         package.is_some() || sha256.is_some() || command.as_deref().is_some_and(specific)
     }
 
-    fn matches(&self, server: &Server, to_deny: bool) -> bool {
+    pub fn matches(&self, server: &Server, to_deny: bool) -> bool {
         let whole = &server.identity.chain;
         let chain = &whole[..whole.partition_point(|launch| to_deny || !launch.behind_wrapper)];
         let package = self.package.as_ref().is_none_or(|(names, version)| {
@@ -158,9 +158,7 @@ impl Matcher {
         command.as_ref().is_none_or(|command| {
             *command == launch.command || command == base_name(&launch.command)
         }) && args.as_ref().is_none_or(same_args)
-            && user.as_ref().is_none_or(|user| {
-                launch.user.as_ref() == Some(user) || *user == launch.uid.to_string()
-            })
+            && user.as_ref().is_none_or(|user| launch.is_run_by(user))
     }
 
     /// Whether this exception could be meant for the program that a package runner is about to

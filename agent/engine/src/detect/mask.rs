@@ -6,7 +6,7 @@ use std::{ops::Range, sync::LazyLock};
 
 use regex::Regex;
 
-use super::fixed;
+use super::{fixed, sensitive};
 
 const MASK: &str = "[REDACTED]";
 /// The most characters of anyone's text in one field of an event.
@@ -22,10 +22,10 @@ const SECRET_NAME: &str = r"(?i:pass(?:word|wd|phrase)?|pwd|secrets?|tokens?|cre
 static SECRETS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     let value = r#"(?:"([^"]+)|'([^']+)|([^\s"'&,;]+))"#;
     [
-        r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY.*?(?:-----END [A-Z ]*-----|$))",
+        sensitive::PRIVATE_KEY,
         r"\b((?:[sprw]k|gh[pousr]|github_pat|glpat|xox[a-z]|xapp|hf|npm|pypi|whsec|shpat|sbp|ntn|tvly|lin_api|dop_v1)[-_][\w-]{12,})",
-        r"\b((?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w.-]{20,}|SG\.[\w.-]{30,})",
-        r"\b(eyJ[\w-]{5,}\.[\w-]{5,}\.[\w-]*)",
+        sensitive::CLOUD_KEY,
+        sensitive::JWT,
         r"\b(?i:bearer|basic)\s+([\w.~+/=-]{8,})",
         r"\b(?i:api|secret|token)_([A-Za-z0-9]{16,})",
         r"://([^\s/:]+:[^\s\d/]\S*|[^\s/]+)@",
@@ -46,8 +46,8 @@ static RANDOM: LazyLock<Regex> = LazyLock::new(|| fixed(r"([A-Za-z0-9+/_-]{24,}=
 
 static PERSONAL: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     [
-        r"([A-Za-z0-9._%+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*\.[A-Za-z]{2,})",
-        r"(?-u:\b)([0-9]{3}-[0-9]{2}-[0-9]{4})(?-u:\b)",
+        sensitive::EMAIL,
+        sensitive::SSN,
         r"(?-u:\b)([2-6][0-9]{3}(?:[ -]?[0-9]){9,15})(?-u:\b)",
         r"(?-u:\b)([A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){3,7}(?: ?[A-Z0-9]{1,3})?)(?-u:\b)",
         r"(\+[0-9](?:[ ().-]{0,2}[0-9]){7,14}|(?:\([0-9]{3}\) ?|(?-u:\b)[0-9]{3}[.-])[0-9]{3}[.-][0-9]{4}(?-u:\b))",

@@ -1,7 +1,9 @@
 //! Finding things in text, apart from any policy about them.
 
+pub(crate) mod addresses;
 pub(crate) mod commands;
 pub(crate) mod mask;
+pub(crate) mod sensitive;
 
 /// Compiles a pattern that is part of the program.
 #[allow(clippy::expect_used, reason = "the tests compile every such pattern")]

@@ -1,10 +1,12 @@
 //! Who a server is: what the kernel saw, and what it says of itself.
 
+mod caller;
 pub mod launchers;
 mod package;
 
 use std::sync::OnceLock;
 
+pub use caller::{Claims, Key, Origin, Principal, Resolved};
 pub use package::{Ecosystem, Package};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -49,6 +51,16 @@ impl Launch {
         if self.by_name { base_name(&self.command) } else { &self.command }
     }
 
+    /// A name, or else a number.
+    pub fn user_words(&self) -> String {
+        self.user.clone().unwrap_or_else(|| self.uid.to_string())
+    }
+
+    /// `user` is a name or a number.
+    pub(crate) fn is_run_by(&self, user: &str) -> bool {
+        self.user.as_deref() == Some(user) || user == self.uid.to_string()
+    }
+
     pub(crate) fn without_secrets(&self) -> Self {
         let mut args = mask::arguments(&self.args);
         // A digest in a package's version looks like a key.
@@ -86,6 +98,7 @@ pub struct Identity {
     pub pod: Option<String>,
     /// Why its messages could not be intercepted.
     pub obstacle: Option<String>,
+    pub origin: Origin,
 }
 
 impl Identity {
@@ -93,6 +106,11 @@ impl Identity {
     pub fn actor(&self) -> Option<&Launch> {
         let own = self.chain.iter().rfind(|launch| !launch.behind_wrapper);
         own.or(self.caller.as_ref())
+    }
+
+    /// What runs as the client's user: the first program that it started, or the client itself.
+    pub fn client_launch(&self) -> Option<&Launch> {
+        self.chain.first().or(self.caller.as_ref())
     }
 
     /// Adds the server that this one, a wrapper, passes its messages on to.
@@ -119,8 +137,10 @@ pub struct Server {
     pub(crate) entity: String,
     pub(crate) identity: Identity,
     pub(crate) packages: Vec<Package>,
-    /// Extra attributes for its events.
-    pub(crate) labels: Vec<(&'static str, String)>,
+    claims: Claims,
+    key: Option<Key>,
+    resolved: Option<Resolved>,
+    principal: caller::Cache,
     remote: Option<Remote>,
     names: Vec<String>,
     masked: OnceLock<Masked>,
@@ -217,12 +237,9 @@ impl Server {
     pub fn identify(&mut self, identity: Identity) {
         self.packages = identity.chain.iter().filter_map(launchers::package).collect();
         self.identity = identity;
+        self.principal.slot().take();
         self.masked.take();
         self.id.take();
-    }
-
-    pub fn label(&mut self, attribute: &'static str, value: String) {
-        self.labels.push((attribute, value));
     }
 
     /// Adds a name that the server gives itself. Names only ever add deny lists.
@@ -253,7 +270,7 @@ impl Server {
         self.masked.get_or_init(|| {
             let name = self.name().map(mask::text);
             let url = self.remote.as_ref().map(|remote| mask::text(&remote.url.to_string()));
-            let Some(launch) = self.identity.chain.first().or(self.identity.caller.as_ref()) else {
+            let Some(launch) = self.identity.client_launch() else {
                 return Masked { name, url, ..Masked::default() };
             };
             let (command, args) = (mask::text(launch.written()), mask::arguments(&launch.args));

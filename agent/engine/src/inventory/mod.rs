@@ -12,7 +12,7 @@ pub use suggest::{Seen, admission, suggest};
 
 use crate::{
     detect::mask,
-    identity::{Identity, Launch, Package, Server, launchers, short_digest},
+    identity::{Claims, Identity, Launch, Package, Server, launchers, short_digest},
     web::{Remote, Transport},
 };
 
@@ -25,6 +25,8 @@ pub struct Profile {
     pub identity: Identity,
     pub remote: Option<Remote>,
     pub names: Vec<String>,
+    /// What flags said of the caller, and the role of its key.
+    pub claims: Claims,
 }
 
 /// A server for people and scripts.
@@ -73,7 +75,11 @@ impl Profile {
             url.path = mask::text(&url.path);
         }
         let names = server.names().iter().map(|name| mask::text(name)).collect();
-        Self { id: server.id().into(), identity, remote, names }
+        let mut claims = Claims { address: None, ..server.claims().clone() };
+        if server.key().is_some() {
+            claims.role.clone_from(&server.latest_principal().claims.role);
+        }
+        Self { id: server.id().into(), identity, remote, names, claims }
     }
 
     /// Equal for two sessions of one server, user and client that are started the same way.
@@ -88,7 +94,8 @@ impl Profile {
             pod,
             container.is_some(),
             head,
-            way
+            way,
+            self.claims
         ]))
     }
 
@@ -109,7 +116,8 @@ impl Profile {
     }
 
     pub fn server(&self) -> Server {
-        let mut server = Server::new(String::new(), self.identity.clone());
+        let mut server =
+            Server::new(String::new(), self.identity.clone()).called_by(self.claims.clone(), None);
         self.names.iter().for_each(|name| server.declare(name));
         self.remote.iter().cloned().fold(server, Server::at)
     }
@@ -120,8 +128,7 @@ impl Profile {
 
     /// A name, or else a number.
     pub fn user(&self) -> Option<String> {
-        let launch = self.identity.actor()?;
-        Some(launch.user.clone().unwrap_or_else(|| launch.uid.to_string()))
+        self.identity.actor().map(Launch::user_words)
     }
 
     fn package(&self) -> Option<Package> {

@@ -12,7 +12,7 @@ use crate::{
     checks::{Subject, Violation},
     event::Detail,
     identity::Server,
-    mcp::{Frame, Peer, Session},
+    mcp::{Consent, Frame, Peer, Session},
     policy::Policy,
     web::{Location, TlsPlan},
 };
@@ -31,7 +31,7 @@ impl From<&Violation> for Hit {
     fn from(violation: &Violation) -> Self {
         let finding = &violation.finding;
         Self {
-            blocks: violation.enforced,
+            blocks: violation.blocks(),
             rule: finding.check,
             file: violation.file.as_deref().map(String::from),
             reason: if finding.reason.is_empty() {
@@ -78,7 +78,7 @@ impl<'a> Rehearsal<'a> {
                 subjects.iter().flatten().flat_map(|subject| policy.inspect(subject, server));
             hits.extend(violations.map(|violation| Hit::from(&violation)));
         }
-        let obstacle = server.identity().obstacle.as_ref().filter(|_| policy.enforces());
+        let obstacle = server.identity().obstacle.as_ref().filter(|_| policy.blocks());
         hits.extend(obstacle.map(|why| Hit {
             blocks: true,
             rule: "check_interception",
@@ -91,15 +91,17 @@ impl<'a> Rehearsal<'a> {
     /// For a call of which only the method and the name are known.
     pub fn call(&self, method: &str, target: &str) -> Vec<Hit> {
         let key = if matches!(method, "tools/call" | "prompts/get") { "name" } else { "uri" };
-        self.exchange(
-            &json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": {key: target}})
-                .to_string(),
-            None,
-        )
+        let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": {key: target}});
+        self.rehearse(&request.to_string(), None, true)
     }
 
     pub fn exchange(&self, request: &str, answer: Option<&str>) -> Vec<Hit> {
+        self.rehearse(request, answer, false)
+    }
+
+    fn rehearse(&self, request: &str, answer: Option<&str>, lacks_content: bool) -> Vec<Hit> {
         let mut session = Session::new(self.server.clone(), Arc::default());
+        session.lacks_content = lacks_content;
         session.assume_admitted();
         let mut hits: Vec<Hit> = Vec::new();
         for (from, text) in
@@ -109,7 +111,11 @@ impl<'a> Rehearsal<'a> {
                 break;
             }
             let frame = Frame::Line(Bytes::copy_from_slice(text.as_bytes()));
-            let _nothing_is_sent = session.judge(self.policy, from, &frame, SystemTime::UNIX_EPOCH);
+            let now = SystemTime::UNIX_EPOCH;
+            if let Some(hold) = session.judge(self.policy, from, &frame, now).hold {
+                session.decide(&hold, Consent::Unobtainable("it would wait for that".into()), now);
+                let _nothing_is_sent = session.judge(self.policy, from, &frame, now);
+            }
             hits.extend(session.take_events().filter_map(|event| match &event.detail {
                 Detail::Violation { violation, .. } => Some(Hit::from(&**violation)),
                 _ => None,

@@ -16,6 +16,11 @@ impl Edits {
         self.0.push((value.span(), with.into()));
     }
 
+    /// Puts a string in the place of a key or a value.
+    pub fn rewrite(&mut self, span: Range<usize>, text: &str) {
+        self.0.push((span, serde_json::Value::from(text).to_string()));
+    }
+
     /// Removes the items of `array` whose indices are in the sorted list `unwanted`.
     pub fn remove_items(&mut self, array: Value, unwanted: &[usize]) {
         let kept: Vec<_> = (array.items().enumerate())

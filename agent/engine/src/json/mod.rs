@@ -219,8 +219,13 @@ impl<'a> Value<'a> {
 
     /// An object's keys and values. Nothing for another kind of value.
     pub fn entries(self) -> impl Iterator<Item = (&'a str, Self)> {
+        self.members().filter_map(|(key, value)| Some((key.as_str()?, value)))
+    }
+
+    /// The same, with each key's place in the text.
+    pub fn members(self) -> impl Iterator<Item = (Self, Self)> {
         let mut children = self.children(b'{');
-        std::iter::from_fn(move || Some((children.next()?.as_str()?, children.next()?)))
+        std::iter::from_fn(move || Some((children.next()?, children.next()?)))
     }
 
     /// The member called `key`, provided that every JSON library would pick the same one.

@@ -5,7 +5,7 @@ use std::{
     time::SystemTime,
 };
 
-use super::Kind;
+use super::{Kind, session::Held};
 use crate::json::Value;
 
 /// Requests that one side may have unanswered at a time.
@@ -62,12 +62,16 @@ pub(super) struct Call {
     pub method: &'static str,
     pub target: Target,
     pub started: SystemTime,
+    /// The id of its approval, and who gave that.
+    pub approval: Option<Box<[String; 2]>>,
 }
 
 /// What a request's answer will carry.
 #[derive(Debug)]
 pub(super) enum Expect {
     Call(Call),
+    /// A call that the server has not had yet.
+    Held(Box<Held>),
     /// The output of a task, and what started that task if it is known.
     Task(Option<Kind>),
     /// The answer to our own probe, which the client must not see.
@@ -97,6 +101,10 @@ impl InFlight {
             .filter_map(|expect| if let Expect::Call(call) = expect { Some(call) } else { None })
     }
 
+    pub fn held(&mut self, id: &Id) -> Option<&mut Held> {
+        if let Expect::Held(held) = self.requests.get_mut(id)? { Some(held) } else { None }
+    }
+
     /// Whether what the server says now may be a tool's output.
     pub fn has_tool_call(&self) -> bool {
         self.tool_calls > 0
@@ -122,11 +130,15 @@ impl InFlight {
 }
 
 impl Expect {
+    pub fn unheld(self) -> Self {
+        if let Self::Held(held) = self { Self::Call(held.call) } else { self }
+    }
+
     fn is_tool_output(&self) -> bool {
         match self {
             Self::Call(call) => call.target.kind == Kind::Tool,
             Self::Task(kind) => kind.is_none_or(|kind| kind == Kind::Tool),
-            Self::Probe | Self::Nothing => false,
+            Self::Held(_) | Self::Probe | Self::Nothing => false,
         }
     }
 }

@@ -5,9 +5,15 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::session::HEADER_CHECK;
-use crate::checks::Violation;
+use crate::checks::{Answer, Effect, Violation};
+use codes::DENIED;
 
-const DENIED: i32 = -32000;
+pub(crate) mod codes {
+    pub const DENIED: i32 = -32000;
+    pub const APPROVAL_REQUIRED: i32 = -32001;
+    pub const FORBIDDEN: i32 = -32003;
+}
+
 const HEADER_MISMATCH: i32 = -32020;
 const INTERNAL_ERROR: i32 = -32603;
 const PARSE_ERROR: i32 = -32700;
@@ -19,6 +25,7 @@ pub(super) struct Refusal {
     file: Option<Arc<str>>,
     reason: String,
     event: u64,
+    answer: Option<Box<Answer>>,
 }
 
 impl Refusal {
@@ -28,6 +35,10 @@ impl Refusal {
             file: violation.file.clone(),
             reason: violation.finding.reason.clone(),
             event,
+            answer: match &violation.finding.effect {
+                Effect::Refuse(answer) | Effect::Hold(answer) => Some(answer.clone()),
+                _ => None,
+            },
         }
     }
 
@@ -49,9 +60,19 @@ impl Refusal {
     }
 
     fn error(&self, id: &str, code: i32) -> String {
-        let code = if self.rule == HEADER_CHECK { HEADER_MISMATCH } else { code };
-        let data = json!({"blocked": true, "rule": self.rule, "event_id": self.event});
-        response(id, json!({"code": code, "message": self.line(), "data": data}))
+        let (code, message) = match &self.answer {
+            Some(answer) => (answer.code, format!("{} {}", answer.message, self.line())),
+            None if self.rule == HEADER_CHECK => (HEADER_MISMATCH, self.line()),
+            None => (code, self.line()),
+        };
+        response(id, json!({"code": code, "message": message, "data": self.data()}))
+    }
+
+    pub fn data(&self) -> serde_json::Value {
+        let mut data = self.answer.as_ref().map_or_else(|| json!({}), |answer| answer.data.clone());
+        (data["blocked"], data["rule"], data["event_id"]) =
+            (true.into(), self.rule.into(), self.event.into());
+        data
     }
 }
 

@@ -3,29 +3,38 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    OnViolation, Policy, PolicyError, Rule, Source,
+    Approvals, OnViolation, Options, Policy, PolicyError, Rule, Source,
     file::{CheckedEntry, ContentRules, DenyList, McpRules, Mode, Switches},
     network::Hosts,
+    people::People,
 };
 use crate::{
-    checks::{Builtin, Check, DenyLists, Flow, Patterns, Pinning, Size, Stdio, Watch},
+    checks::{
+        Breaker, Builtin, Check, DenyLists, Flow, Patterns, Pinning, Roles, Size, Stdio, Watch,
+    },
     detect::commands::Family,
     identity::base_name,
     mcp::Kind,
 };
 
 pub(super) struct Compiler {
-    observe: bool,
+    pub(super) options: Options,
     pub(super) rules: Vec<Rule>,
     warnings: Vec<String>,
     /// Some file has a say on the built-in patterns, so the default does not apply.
     builtin_mentioned: bool,
     pinning_mentioned: bool,
-    file: Arc<str>,
-    file_may_enforce: bool,
+    pub(super) file: Arc<str>,
+    mode: Mode,
+    /// Some file may enforce.
+    may_enforce: bool,
     /// The file has the posture `block_all`.
     pub(super) blocks_all: bool,
     pub(super) hosts: Hosts,
+    pub(super) people: People,
+    pub(super) approvals: Option<Approvals>,
+    pub(super) has_roles: bool,
+    pub(super) has_call_rules: bool,
 }
 
 pub(super) type Compiled = Result<(), Box<dyn std::error::Error>>;
@@ -41,24 +50,33 @@ impl Switches {
 }
 
 impl Compiler {
-    pub fn new(observe: bool) -> Self {
+    pub fn new(options: Options) -> Self {
         Self {
-            observe,
+            options,
+            people: People::default(),
+            approvals: None,
+            has_roles: false,
+            has_call_rules: false,
             rules: Vec::new(),
             warnings: Vec::new(),
             builtin_mentioned: false,
             pinning_mentioned: false,
             file: "".into(),
-            file_may_enforce: false,
+            mode: Mode::Shadow,
+            may_enforce: false,
             blocks_all: false,
             hosts: Hosts::default(),
         }
     }
 
-    pub fn add(&mut self, source: &Source) -> Result<(), PolicyError> {
+    /// `names` are the base names of all the files.
+    pub fn add(&mut self, source: &Source, names: &[&str]) -> Result<(), PolicyError> {
         let file = source.parse()?;
         self.file = base_name(&source.path).into();
-        self.file_may_enforce = !self.observe && file.mode.is_none_or(|mode| mode == Mode::Enforce);
+        self.mode =
+            if self.options.observe { Mode::Shadow } else { file.mode.unwrap_or(Mode::Enforce) };
+        self.may_enforce |= self.mode == Mode::Enforce;
+        self.people(&file, names).map_err(|error| source.error(None, error))?;
         self.blocks_all = false;
         self.shadow(&file).map_err(|error| source.error(None, error))?;
         file.tls.iter().for_each(|section| self.tls(section, file.switches()));
@@ -72,22 +90,47 @@ impl Compiler {
         for (rules, switches) in [(file.rules(), file.switches())].into_iter().chain(inner) {
             self.mcp(&rules, switches).map_err(|error| source.error(None, error))?;
         }
-        Ok(())
+        self.calls(&file).map_err(|error| source.error(None, error))
+    }
+
+    fn calls(&mut self, file: &super::file::File) -> Compiled {
+        self.roles(file)?;
+        self.connectors(file)?;
+        file.approvals.iter().try_for_each(|section| self.approvals(section))?;
+        file.loop_breaker.iter().try_for_each(|section| self.loop_breaker(section, file.switches()))
+    }
+
+    /// The rules that the environment asks for, where no file has a say on them.
+    fn environment(&mut self) {
+        let resolves = self.options.resolver.is_some()
+            && !self.options.resolver_needs_roles
+            && !self.has_roles;
+        let roles =
+            resolves.then(|| Box::new(Roles::new(BTreeMap::new(), None, &self.options)) as _);
+        let breaker = |threshold| {
+            Box::new(Breaker { threshold, retry_after: Breaker::RETRY_AFTER, file: "".into() }) as _
+        };
+        self.has_roles |= resolves;
+        self.has_call_rules |= self.options.breaker.is_some();
+        self.rules.extend(roles.into_iter().chain(self.options.breaker.map(breaker)).map(
+            |check| Rule {
+                enforced: self.may_enforce,
+                is_advice: false,
+                ..Rule::by_default(check)
+            },
+        ));
     }
 
     pub fn finish(mut self) -> Policy {
+        self.environment();
         let builtin =
             (!self.builtin_mentioned).then(|| Box::new(Builtin::new(Family::ALL.to_vec())) as _);
         let pinning = (!self.pinning_mentioned).then(|| Box::new(Pinning) as _);
-        self.rules.extend(builtin.into_iter().chain(pinning).map(|check| Rule {
-            check,
-            enforced: false,
-            is_advice: true,
-            on_violation: OnViolation::Block,
-            file: None,
-        }));
+        self.rules.extend(builtin.into_iter().chain(pinning).map(Rule::by_default));
         let enforces = self.rules.iter().any(|rule| rule.enforced);
+        let blocks = self.rules.iter().any(|rule| rule.enforced && !rule.rewrites);
         let mut watch = Watch::default();
+        self.people.watch(&mut watch);
         for rule in &self.rules {
             // A launch that cannot be denied is not held. Its digest and its host still count.
             let (listed, known_servers) = (watch.listed.len(), watch.known_servers);
@@ -102,6 +145,15 @@ impl Compiler {
         Policy {
             rules: self.rules.into(),
             enforces,
+            blocks,
+            has_roles: self.has_roles,
+            has_call_rules: self.has_call_rules,
+            resolver: self.options.resolver.filter(|_| self.has_roles),
+            knows_callers: self.has_roles || self.has_call_rules || !self.people.is_empty(),
+            people: self.people.into(),
+            approvals: self.approvals.unwrap_or_default(),
+            serial: super::next_serial(),
+            now: None,
             warnings: self.warnings,
             watch,
             hosts: self.hosts,
@@ -109,18 +161,30 @@ impl Compiler {
     }
 
     pub fn push(&mut self, check: impl Check + 'static, switches: Switches) {
+        self.push_rule(Box::new(check), switches, false);
+    }
+
+    /// For a check that changes messages and blocks none, which `mode: warn` allows.
+    pub fn push_rewrite(&mut self, check: impl Check + 'static, switches: Switches) {
+        self.push_rule(Box::new(check), switches, true);
+    }
+
+    fn push_rule(&mut self, check: Box<dyn Check>, switches: Switches, rewrites: bool) {
+        let may_act = self.mode == Mode::Enforce || (rewrites && self.mode == Mode::Warn);
         if switches.enable.unwrap_or(true) {
             self.rules.push(Rule {
-                check: Box::new(check),
-                enforced: self.file_may_enforce && switches.remediate.unwrap_or(true),
+                check,
+                enforced: may_act && switches.remediate.unwrap_or(true),
                 is_advice: false,
+                rewrites,
                 on_violation: switches.on_violation.unwrap_or(OnViolation::Block),
                 file: Some(self.file.clone()),
+                place: self.people.files.len().checked_sub(1),
             });
         }
     }
 
-    fn warn(&mut self, warning: &str) {
+    pub(super) fn warn(&mut self, warning: &str) {
         self.warnings.push(format!("{}: {warning}", self.file.escape_debug()));
     }
 

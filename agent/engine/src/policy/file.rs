@@ -7,7 +7,14 @@ use serde::Deserialize;
 
 use super::network::{Action, Disposition, HttpServers, PolicySource, Tls};
 pub(crate) use super::values::{Arguments, Pattern};
-use super::values::{Label, Text, Url, digest, optional_text, switch, unique_keys};
+use super::values::{
+    Label, Text, Url, digest, optional_text, present_keys, present_list, switch, unique_keys,
+};
+use super::{
+    connectors::{ApprovalsSection, Connector, Decision, LoopBreaker},
+    people::{Grant, Who},
+    roles::{RoleRules, VirtualKeys},
+};
 use crate::detect::commands::Family;
 
 /// An enum of words that are read in any letter case.
@@ -201,6 +208,31 @@ mcp_section! {
         pub shadow_mcp_blocked_urls: Option<Vec<Url>>,
         /// What the user of a blocked remote server is told.
         pub user_message: Option<Text>,
+        /// What becomes of an action with no `effect`, or whose `when` does not hold. `deny`, if absent.
+        pub default: Option<Decision>,
+        /// The tools that may be called. Every other is denied.
+        #[serde(default, deserialize_with = "present_list")]
+        pub connectors: Option<Vec<Connector>>,
+        /// With `connectors`, `false` redacts a secret in a call's arguments and lets the call pass.
+        pub deny_on_secrets: Option<bool>,
+        /// With `connectors`, `false` leaves personal and health data in arguments as it is.
+        pub redact_sensitive_arguments: Option<bool>,
+        pub approvals: Option<ApprovalsSection>,
+        pub loop_breaker: Option<LoopBreaker>,
+        /// What the callers with each role may use.
+        #[serde(default, deserialize_with = "present_keys")]
+        pub roles: Option<BTreeMap<String, Option<RoleRules>>>,
+        /// The role of each key at the gateway. A key may be given as `sha256:` and its digest.
+        pub virtual_keys: Option<VirtualKeys>,
+        /// For a caller that has no other.
+        pub default_role: Option<Text>,
+        /// Who gets which role, tenant and agent, and which server is which connector. The first
+        /// entry that gives each of them counts.
+        pub bindings: Option<Vec<Who>>,
+        /// This file's rules apply only to callers and servers that match one of these.
+        #[serde(default, deserialize_with = "present_list")]
+        pub audience: Option<Vec<Who>>,
+        pub grants: Option<Vec<Grant>>,
     }
 }
 

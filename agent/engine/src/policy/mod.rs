@@ -1,21 +1,33 @@
 //! A policy: one or more files, compiled to checks.
 
 mod compile;
+mod connectors;
 pub(crate) mod file;
 mod network;
 mod parse;
+mod people;
+mod roles;
 #[cfg(test)]
 mod tests;
 pub(crate) mod values;
 
-use std::{fmt::Write, sync::Arc};
+use std::{
+    fmt::Write,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::SystemTime,
+};
 
+pub use connectors::Approvals;
+pub(crate) use connectors::Decision;
 pub(crate) use file::OnViolation;
 pub use parse::{PolicyError, Source};
 
 use crate::{
     checks::{Check, Subject, Violation, Watch},
-    identity::Server,
+    identity::{Identity, Key, Principal, Server, base_name},
     web::{HostPattern, Location, TlsPlan},
 };
 
@@ -24,33 +36,138 @@ struct Rule {
     enforced: bool,
     /// It is not meant ever to block.
     is_advice: bool,
+    /// It changes messages, and blocks none.
+    rewrites: bool,
     on_violation: OnViolation,
     /// The base name of the file it came from. The rules that are on by default have none.
     file: Option<Arc<str>>,
+    /// That file's index.
+    place: Option<usize>,
+}
+
+impl Rule {
+    fn by_default(check: Box<dyn Check>) -> Self {
+        Self {
+            check,
+            enforced: false,
+            is_advice: true,
+            rewrites: false,
+            on_violation: OnViolation::Block,
+            file: None,
+            place: None,
+        }
+    }
+}
+
+/// What the command line and the environment add to the files.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Nothing enforces, whatever the files say.
+    pub observe: bool,
+    /// The name of the service that has the callers' roles.
+    pub resolver: Option<&'static str>,
+    /// It is asked only if a file has `roles`.
+    pub resolver_needs_roles: bool,
+    /// A role's empty allow list allows everything.
+    pub blocklist_only: bool,
+    /// The loop breaker is on, with this threshold.
+    pub breaker: Option<u32>,
 }
 
 #[derive(Clone)]
 pub struct Policy {
     rules: Arc<[Rule]>,
     enforces: bool,
+    blocks: bool,
+    has_roles: bool,
+    has_call_rules: bool,
+    knows_callers: bool,
+    resolver: Option<&'static str>,
+    people: Arc<people::People>,
+    approvals: Approvals,
+    /// Differs between two policies that could see a caller differently.
+    serial: u64,
+    /// What grants go by.
+    now: Option<SystemTime>,
     warnings: Vec<String>,
     watch: Watch,
     hosts: network::Hosts,
 }
 
+fn next_serial() -> u64 {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    SERIAL.fetch_add(1, Ordering::Relaxed)
+}
+
 impl Policy {
     /// Compiles each file by itself. With `observe`, nothing enforces, whatever the files say.
     pub fn compile(sources: &[Source], observe: bool) -> Result<Self, PolicyError> {
-        let mut compiler = compile::Compiler::new(observe);
+        Self::compile_with(sources, Options { observe, ..Options::default() })
+    }
+
+    /// No grant holds until [`Self::as_of`] gives it the time.
+    pub fn compile_with(sources: &[Source], options: Options) -> Result<Self, PolicyError> {
+        let names: Vec<_> = sources.iter().map(|source| base_name(&source.path)).collect();
+        let mut compiler = compile::Compiler::new(options);
         for source in sources {
-            compiler.add(source)?;
+            compiler.add(source, &names)?;
         }
         Ok(compiler.finish())
     }
 
+    /// With the grants that hold at this time. It stays right until [`Self::next_expiry`].
+    pub fn as_of(&self, now: SystemTime) -> Self {
+        Self { now: Some(now), serial: next_serial(), ..self.clone() }
+    }
+
+    pub fn next_expiry(&self) -> Option<SystemTime> {
+        self.people
+            .lifts
+            .iter()
+            .map(|lift| lift.until)
+            .filter(|until| Some(*until) > self.now)
+            .min()
+    }
+
     /// The same rules for copies of messages, which it is too late to block.
     pub fn observing(&self) -> Self {
-        Self { enforces: false, ..self.clone() }
+        Self { enforces: false, blocks: false, ..self.clone() }
+    }
+
+    pub fn principal(&self, server: &Server) -> Arc<Principal> {
+        server.principal(self.serial, || self.people.principal(server, self.now))
+    }
+
+    pub fn has_roles(&self) -> bool {
+        self.has_roles
+    }
+
+    /// Whether it has connectors or the loop breaker.
+    pub fn has_call_rules(&self) -> bool {
+        self.has_call_rules
+    }
+
+    /// Whether callers' roles have to be looked up before their messages are judged.
+    pub fn resolves(&self) -> bool {
+        self.resolver.is_some()
+    }
+
+    /// Whether a bearer token at the gateway is a virtual key.
+    pub fn takes_keys(&self) -> bool {
+        self.resolves() || !self.people.keys.is_empty()
+    }
+
+    pub fn has_key(&self, key: &Key) -> bool {
+        self.people.keys.contains_key(&key.digest())
+    }
+
+    pub fn approvals(&self) -> &Approvals {
+        &self.approvals
+    }
+
+    /// Whether `approvals.approvers` has this person.
+    pub fn may_approve(&self, person: Identity) -> bool {
+        self.people.may_approve(person)
     }
 
     /// The JSON Schema of a policy file.
@@ -58,9 +175,14 @@ impl Policy {
         schemars::schema_for!(file::File).to_value()
     }
 
-    /// Whether any rule blocks. If none does, no message is ever changed or refused.
+    /// Whether any rule blocks or redacts. If none does, no message is ever changed or refused.
     pub fn enforces(&self) -> bool {
         self.enforces
+    }
+
+    /// Whether any rule blocks. What cannot be judged is then blocked too.
+    pub fn blocks(&self) -> bool {
+        self.blocks
     }
 
     /// What the files ask for that will not happen.
@@ -92,6 +214,7 @@ impl Policy {
             for rule in rules {
                 let (verb, then) = match (rule.enforced, rule.on_violation) {
                     (false, _) => ("Report", ""),
+                    (true, _) if rule.rewrites => ("Redact", ""),
                     (true, OnViolation::Block) => ("Block", ""),
                     (true, OnViolation::KillServer) => ("Block", ", and kill the server"),
                     (true, OnViolation::KillClient) => ("Block", ", and kill the client"),
@@ -104,6 +227,10 @@ impl Policy {
                     );
                 }
             }
+        }
+        let resolver = self.resolver.map(|name| format!("Roles come from {name}."));
+        for line in self.people.explain(self.now).into_iter().chain(resolver) {
+            let _ = writeln!(text, "{}", line.replace(char::is_control, "\u{fffd}"));
         }
         let named = |hosts: &[HostPattern]| {
             hosts
@@ -128,20 +255,26 @@ impl Policy {
         if !self.watch.every_host {
             text += "HTTPS to a host that the policy does not name is seen only where the client uses OpenSSL.\n";
         }
-        text + if self.enforces {
+        text + if self.blocks {
             "Messages that are malformed, ambiguous or over a limit are blocked too.\n"
+        } else if self.enforces {
+            "No rule blocks anything.\n"
         } else {
             "No rule enforces, so nothing is blocked.\n"
         }
     }
 
     pub(crate) fn inspect(&self, subject: &Subject, server: &Server) -> Vec<Violation> {
+        let caller = self.knows_callers.then(|| self.principal(server));
         let violation = |rule: &Rule| {
-            let finding = rule.check.inspect(subject, server)?;
+            let standing =
+                caller.as_ref().zip(rule.place).and_then(|(caller, place)| caller.files.get(place));
+            let (applies, is_lifted) = standing.copied().unwrap_or((true, false));
+            let finding = applies.then(|| rule.check.inspect(subject, server))??;
             Some(Violation {
                 finding,
-                enforced: rule.enforced && self.enforces,
-                is_advice: rule.is_advice,
+                enforced: rule.enforced && self.enforces && (rule.rewrites || !is_lifted),
+                is_advice: rule.is_advice || is_lifted,
                 on_violation: rule.on_violation,
                 file: rule.file.clone(),
             })

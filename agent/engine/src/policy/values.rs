@@ -1,8 +1,14 @@
 //! Single values in a policy file. Each is checked as it is read, so its error has a position.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt, marker::PhantomData};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    marker::PhantomData,
+    net::IpAddr,
+    time::{Duration, SystemTime},
+};
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use ipnet::IpNet;
 use serde::{
     Deserialize, Deserializer,
     de::{self, MapAccess, SeqAccess, Visitor},
@@ -39,20 +45,29 @@ impl<T, F: FnOnce(&str) -> Result<T, String>> Visitor<'_> for Checked<F> {
 
 macro_rules! schema {
     ($type:ty, $schema:tt) => {
-        impl JsonSchema for $type {
+        impl schemars::JsonSchema for $type {
             fn inline_schema() -> bool {
                 true
             }
 
-            fn schema_name() -> Cow<'static, str> {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
                 stringify!($type).into()
             }
 
-            fn json_schema(_: &mut SchemaGenerator) -> Schema {
-                json_schema!($schema)
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!($schema)
             }
         }
     };
+}
+pub(super) use schema;
+
+pub(super) fn checked<'de, D: Deserializer<'de>, T>(
+    deserializer: D,
+    expected: &'static str,
+    check: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, D::Error> {
+    deserializer.deserialize_str(Checked(expected, check))
 }
 
 /// Text that is not empty, without the blanks round it.
@@ -90,6 +105,44 @@ parsed!(Header(http::HeaderName), "the name of an HTTP header", |text: &str| tex
     .trim()
     .parse()
     .map_err(|_| "this is not the name of a header".to_owned()));
+
+parsed!(Date(SystemTime), "a date, or a time in UTC", date);
+parsed!(Span(Duration), "a length of time, such as 45s or 2h", span);
+parsed!(Network(IpNet), "an address, or a range such as 203.0.113.0/24", network);
+parsed!(Webhook(String), "an http or https URL", webhook);
+
+/// A day ends with its last second.
+fn date(text: &str) -> Result<SystemTime, String> {
+    let text = text.trim().to_ascii_uppercase();
+    let (text, rest) = if text.contains(':') { (text, 0) } else { (text + "T23:59:59Z", 1) };
+    let time = humantime::parse_rfc3339_weak(&text);
+    time.map(|time| time + Duration::from_secs(rest)).map_err(|_| {
+        "this is not a date such as 2030-01-31, or a time in UTC such as 2030-01-31T17:00:00Z"
+            .into()
+    })
+}
+
+fn span(text: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(30 * 86_400);
+    let text = text.trim().to_ascii_lowercase();
+    let span = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    span.or_else(|| humantime::parse_duration(&text).ok())
+        .filter(|span| *span <= LONGEST)
+        .ok_or_else(|| "this is not a length of time up to 30 days, such as 45s or 2h".into())
+}
+
+fn network(text: &str) -> Result<IpNet, String> {
+    let text = text.trim();
+    text.parse()
+        .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
+        .map_err(|_| "this is not an address, or a range such as 203.0.113.0/24".into())
+}
+
+fn webhook(text: &str) -> Result<String, String> {
+    let url =
+        url::Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.map(String::from).ok_or_else(|| "this is not an http or https URL".into())
+}
 
 /// A switch with nothing after it is a slip, and must not read as off.
 pub(super) fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
@@ -231,7 +284,7 @@ pub(super) fn unique_keys<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
         type Value = BTreeMap<String, T>;
 
         fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-            formatter.write_str("a section with a key for each server")
+            formatter.write_str("a section of keys and values")
         }
 
         fn visit_none<E>(self) -> Result<Self::Value, E> {
@@ -249,7 +302,7 @@ pub(super) fn unique_keys<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
             let mut map = BTreeMap::new();
             while let Some(Text(key)) = entries.next_key()? {
                 if map.contains_key(&key) {
-                    return Err(de::Error::custom(format!("the server `{key}` is listed twice")));
+                    return Err(de::Error::custom(format!("`{key}` is listed twice")));
                 }
                 map.insert(key, entries.next_value()?);
             }
@@ -258,4 +311,18 @@ pub(super) fn unique_keys<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     }
 
     deserializer.deserialize_option(Unique(PhantomData))
+}
+
+/// The same for a section that is there even if it is empty.
+pub(super) fn present_keys<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<BTreeMap<String, T>>, D::Error> {
+    unique_keys(deserializer).map(Some)
+}
+
+/// A list that is there even if it is empty.
+pub(super) fn present_list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<T>>, D::Error> {
+    Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
 }

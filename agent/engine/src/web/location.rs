@@ -146,6 +146,10 @@ impl HostPattern {
         Ok(Self { host: host_key(host).to_owned(), port })
     }
 
+    pub(crate) fn is_wild(&self) -> bool {
+        self.host.starts_with('*')
+    }
+
     fn has_host(&self, host: &str) -> bool {
         self.host
             .strip_prefix('*')

@@ -2,10 +2,15 @@
 //! the body, so the two must agree.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::recognise::METHOD;
-use crate::json::Value;
+use crate::{
+    detect::sensitive::Rewrite,
+    json::{Document, Value},
+};
+
+const PARAMETER: &str = "mcp-param-";
 
 /// The name of a header that says what `message` does not.
 pub(crate) fn disagreement(headers: &HeaderMap, message: Value) -> Option<&'static str> {
@@ -25,7 +30,7 @@ pub(crate) fn disagreement(headers: &HeaderMap, message: Value) -> Option<&'stat
                 ("Mcp-Name", decode(value).is_some_and(|name| Some(&*name) == text(key)))
             }
             // Only the tool's schema says which argument it is, so any will do.
-            name if name.starts_with("mcp-param-") => {
+            name if name.starts_with(PARAMETER) => {
                 let arguments = message.path(&["params", "arguments"]).ok().flatten();
                 (
                     "Mcp-Param",
@@ -38,6 +43,33 @@ pub(crate) fn disagreement(headers: &HeaderMap, message: Value) -> Option<&'stat
         };
         (!agrees).then_some(shown)
     })
+}
+
+/// The headers that repeat an argument which is rewritten, with their new values.
+pub(crate) fn rewritten(
+    headers: &HeaderMap,
+    arguments: Value,
+    rewrites: &[Rewrite],
+) -> Vec<(HeaderName, HeaderValue)> {
+    let offset = arguments.span().start;
+    let new = |(name, value): (&HeaderName, &HeaderValue)| {
+        let mirrored = decode(value).filter(|_| name.as_str().starts_with(PARAMETER))?;
+        let rewrite = rewrites.iter().find(|Rewrite { span, .. }| {
+            let old =
+                arguments.raw().get(span.start - offset..span.end - offset).unwrap_or_default();
+            Document::parse(old.as_bytes()).is_ok_and(|old| holds(old.root(), &mirrored))
+        })?;
+        Some((name.clone(), encode(&rewrite.text)?))
+    };
+    headers.iter().filter_map(new).collect()
+}
+
+fn encode(text: &str) -> Option<HeaderValue> {
+    let is_plain = text == text.trim()
+        && !text.starts_with("=?")
+        && text.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+    if is_plain { text.parse() } else { format!("=?base64?{}?=", STANDARD.encode(text)).parse() }
+        .ok()
 }
 
 fn decode(value: &HeaderValue) -> Option<String> {

@@ -1,5 +1,6 @@
 //! The commands that report on what the agent has seen.
 
+pub mod approvals;
 pub mod configured;
 pub mod doctor;
 pub mod events;

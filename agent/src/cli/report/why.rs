@@ -109,6 +109,13 @@ fn explanation(event: &Value, sightings: &[Sighting]) -> Explanation {
         ("check_tool_pinning", _) => advice(format!(
             "Review the change with `mcpward pins`, and run `mcpward pins accept {server_id}`"
         )),
+        ("connectors", _) if kind.contains("approval") => advice("Ask an approver to run `mcpward approve` with the approval's id, and make the same call again".into()),
+        ("connectors", _) if kind.contains("rate limit") => advice(format!("Wait, or raise the action's `limits` in {file}")),
+        ("connectors", _) if kind.starts_with("Secret") => advice(format!("Take the secret out of the arguments, or set `deny_on_secrets: false` in {file}")),
+        ("connectors", _) => advice(format!("Allow this action for the caller under `connectors` in {file}, and bind the server to its connector")),
+        ("redact_sensitive_arguments", _) => advice(format!("To send such data as it is, set `redact_sensitive_arguments: false` in {file}")),
+        ("roles", _) => advice(format!("Give the caller a role that allows this, under `roles` and `bindings` in {file} or in the resolver")),
+        ("loop_breaker", _) => advice("Make another call, or wait for the time that the reason gives".into()),
         ("check_interception", _) => advice(
             "Remove what the reason names. No policy entry lifts this while a rule enforces".into(),
         ),

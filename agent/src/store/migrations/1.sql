@@ -1,4 +1,4 @@
--- Times are microseconds since 1970. Nothing here holds a secret: all text is masked first.
+-- Times are microseconds since 1970. All text is masked first, but for what an approver is shown.
 
 CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) STRICT;
 
@@ -74,3 +74,26 @@ CREATE TABLE pins (
     PRIMARY KEY (server, uid, tool)
 ) STRICT;
 CREATE INDEX generations ON pins (generation);
+
+CREATE TABLE approvals (
+    id TEXT PRIMARY KEY,
+    -- A digest of the caller, the server, the tool and the arguments.
+    binding TEXT NOT NULL,
+    caller TEXT NOT NULL,
+    -- The caller's, where the kernel vouches for it.
+    uid INTEGER,
+    -- What an approver is shown. Its arguments are as the server would get them, and not masked.
+    request TEXT NOT NULL,
+    -- pending, approved, denied, used or cancelled
+    state TEXT NOT NULL,
+    -- The caller has not had the outcome yet.
+    is_open INTEGER NOT NULL,
+    requested INTEGER NOT NULL,
+    expires INTEGER NOT NULL,
+    decided INTEGER,
+    approver TEXT,
+    -- No event tells of the decision yet.
+    is_news INTEGER NOT NULL DEFAULT 0
+) STRICT;
+CREATE INDEX open_approvals ON approvals (binding) WHERE is_open;
+CREATE INDEX new_decisions ON approvals (decided) WHERE is_news;

@@ -14,11 +14,9 @@ use rustix::{event::PollFlags, io::Errno};
 
 use super::wait_for;
 use crate::{
+    process::origin::{container_of, origin_of, pod_of},
     process::{Process, child::user_name},
-    supervisor::{
-        Agent,
-        scope::{container_of, pod_of},
-    },
+    supervisor::Agent,
     sys::{self, Credentials},
 };
 
@@ -42,6 +40,7 @@ pub fn caller(process: Option<&Process>, pid: u32, uid: u32, name: &str) -> Iden
         client: Some(launch.program()).filter(|program| !program.is_empty()),
         container: process.and_then(container_of),
         pod: process.and_then(pod_of),
+        origin: process.and_then(origin_of).unwrap_or_default(),
         caller: Some(Launch { uid, user: user_name(uid), ..launch }),
         ..Identity::default()
     }

@@ -61,6 +61,10 @@ pub struct Start {
 }
 
 impl Start {
+    pub fn whole(bytes: Bytes) -> Self {
+        Self { bytes, rest: None }
+    }
+
     /// Reads to the end, or to the size limit. `first` was already taken from the body, and is all
     /// that is read if `is_wanted` says no to it.
     pub async fn read(

@@ -12,6 +12,7 @@ use std::{
 use bytes::Bytes;
 use http::HeaderValue;
 use mcpward_engine::{
+    identity::{self, Claims},
     mcp::Session,
     policy::Policy,
     web::{Location, Transport},
@@ -24,6 +25,7 @@ use super::{
 };
 use crate::{
     lock,
+    resolvers::Resolver,
     worker::{HEAVY_BYTES, hub::Hub, relayed::Relayed},
 };
 
@@ -50,7 +52,10 @@ impl Conversation {
         let hub = conduit.web.hub.clone();
         let mut server = hub.server(conduit.caller.clone()).at(call.remote(conduit));
         if let Link::Gateway { peer, .. } = conduit.link {
-            server.label("client.address", peer.to_string());
+            server = server.called_by(
+                Claims { address: Some(peer.to_string()), ..Claims::default() },
+                call.key.clone(),
+            );
         }
         let session = Mutex::new(Session::remote(server, hub.events.shared.clone()));
         Arc::new(Self { hub, session, parent: None, stream, has_gap: OnceLock::new() })
@@ -65,6 +70,16 @@ impl Conversation {
             stream: None,
             has_gap: OnceLock::new(),
         })
+    }
+
+    /// Brings the caller's role up to date.
+    pub async fn resolve(&self) {
+        let policy = self.hub.policy();
+        if let Some(resolver) = self.hub.resolver(&policy) {
+            let key = Resolver::key(&policy, lock(&self.session).server());
+            let resolved = resolver.resolve(key).await;
+            lock(&self.session).resolve(resolved);
+        }
     }
 
     /// Judges something, and records the events.
@@ -126,6 +141,8 @@ type Owner = (u64, Option<u32>);
 struct Key {
     place: Arc<Place>,
     name: Name,
+    /// Of the virtual key, so that nobody takes on a role with another's session id.
+    caller: Option<[u8; 32]>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -141,6 +158,14 @@ enum Name {
 }
 
 impl Key {
+    fn new(call: &Call, name: Name) -> Self {
+        Self {
+            place: call.place.clone(),
+            name,
+            caller: call.key.as_ref().map(identity::Key::digest),
+        }
+    }
+
     fn is_bulky(&self) -> bool {
         self.place.size() > MAX_KEY_BYTES
             || matches!(&self.name, Name::Id(id) if id.len() > MAX_KEY_BYTES)
@@ -238,7 +263,7 @@ impl Conversations {
         name: Name,
         is_opening: bool,
     ) -> Arc<Conversation> {
-        let key = Key { place: call.place.clone(), name };
+        let key = Key::new(call, name);
         if key.is_bulky() {
             return Conversation::new(conduit, call, None);
         }
@@ -271,7 +296,7 @@ impl Conversations {
         id: &HeaderValue,
         conversation: Option<Arc<Conversation>>,
     ) {
-        let key = Key { place: call.place.clone(), name: Name::Id(detached(id)) };
+        let key = Key::new(call, Name::Id(detached(id)));
         self.tables(conduit, |tables| match conversation.filter(|_| !key.is_bulky()) {
             Some(conversation) => tables
                 .sessions
@@ -296,13 +321,16 @@ impl Conversations {
     pub fn of_endpoint(
         &self,
         conduit: &Conduit,
-        place: &Place,
+        call: &Call,
         query: &str,
     ) -> Option<Arc<Conversation>> {
-        self.tables(conduit, |tables| {
-            (!tables.endpoints.is_empty())
-                .then(|| tables.endpoints.get(&(place.key.clone(), query.to_owned()))?.upgrade())?
-        })
+        let conversation = self.tables(conduit, |tables| {
+            (!tables.endpoints.is_empty()).then(|| {
+                tables.endpoints.get(&(call.place.key.clone(), query.to_owned()))?.upgrade()
+            })?
+        })?;
+        let owner = lock(&conversation.session).server().key().map(identity::Key::digest);
+        (owner == call.key.as_ref().map(identity::Key::digest)).then_some(conversation)
     }
 }
 

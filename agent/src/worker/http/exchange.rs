@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::{
     HeaderValue, Method, Request, Response, StatusCode, Uri, Version,
     header::{AUTHORIZATION, CONNECTION, EXPECT, HOST, UPGRADE, WWW_AUTHENTICATE},
@@ -10,7 +11,7 @@ use http::{
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use mcpward_engine::{
-    mcp::{End, Reply, Ruling, Ticket},
+    mcp::{Consent, End, Hold, Reply, Ruling, Ticket},
     web::{self, SESSION_ID, Transport, sse},
 };
 
@@ -19,7 +20,7 @@ use super::{
     answer::Exchange,
     bodies::{self, BODY_WAIT, Body, Start, respond},
     conversations::Conversation,
-    events,
+    events, held, model,
     place::Call,
 };
 
@@ -114,37 +115,81 @@ async fn handle(conduit: Arc<Conduit>, head: Parts, mut body: Incoming) -> Respo
     let Some(conversation) = conduit.conversation(&head, &mut call, shown, decoded.is_err()) else {
         return Box::pin(pass(conduit, head, start.into_body(), call)).await;
     };
-    let (size, first) = (shown.len(), start.bytes.clone());
-    let judging = conversation.weighing(size, move |session, policy, now| {
-        let (ruling, end) = match &decoded {
-            Ok(body) => session.judge_request(policy, &head.headers, body, now),
-            Err(why) => (session.judge_unreadable_request(policy, &first, why, now), None),
+    match (Pending { conduit, conversation, call, head, start, decoded }).judge(None).await {
+        Judged::Answered(response) => response,
+        Judged::Held(held) => Box::pin(held::serve(held.0, held.1)).await,
+        Judged::Withdrawn => respond(Ticket::default().failure("the call was cancelled")),
+    }
+}
+
+/// An MCP request that has been read.
+pub struct Pending {
+    pub conduit: Arc<Conduit>,
+    pub conversation: Arc<Conversation>,
+    call: Call,
+    pub head: Parts,
+    start: Start,
+    decoded: Result<Bytes, String>,
+}
+
+pub enum Judged {
+    Answered(Response<Body>),
+    Held(Box<(Hold, Pending)>),
+    /// It was held, and its client has cancelled it since.
+    Withdrawn,
+}
+
+impl Pending {
+    /// Judges it, and passes it on if it may go. `decided` is the outcome of an earlier hold.
+    pub async fn judge(self, decided: Option<(Arc<Hold>, Consent)>) -> Judged {
+        let Self { conduit, conversation, call, head, start, decoded } = self;
+        conversation.resolve().await;
+        let (size, first) = (decoded.as_ref().unwrap_or(&start.bytes).len(), start.bytes.clone());
+        let judging = conversation.weighing(size, move |session, policy, now| {
+            if decided.is_some_and(|(hold, consent)| !session.decide(&hold, consent, now)) {
+                return None;
+            }
+            let (ruling, end) = match &decoded {
+                Ok(body) => session.judge_request(policy, &head.headers, body, now),
+                Err(why) => (session.judge_unreadable_request(policy, &first, why, now), None),
+            };
+            Some((head, decoded, ruling, end))
+        });
+        let Some((mut head, decoded, ruling, end)) = judging.await else {
+            return Judged::Withdrawn;
         };
-        (head, ruling, end)
-    });
-    let (mut head, ruling, end) = judging.await;
-    let mut exchange = Exchange::new(conduit.clone(), Some(conversation.clone()), call, &head);
-    conduit.carry_out(end);
-    let body = match ruling {
-        Ruling::Answer(reply) => {
-            start.discard().await;
-            return refuse(&conversation, reply).await;
-        }
-        Ruling::Forward { replaced, errors, ticket } => {
-            (exchange.errors, exchange.ticket) = (errors, ticket);
-            replaced.map_or_else(
-                || start.into_body(),
-                |body| {
-                    bodies::forget_framing(&mut head.headers);
-                    bodies::whole(body)
-                },
-            )
-        }
-    };
-    head.headers.remove(UPGRADE);
-    match conduit.send(Request::from_parts(head, body), true).await {
-        Ok(response) => exchange.answer(response).await,
-        Err(why) => refuse(&conversation, exchange.ticket.failure(&why)).await,
+        conduit.carry_out(end);
+        let (replaced, errors, ticket) = match ruling {
+            Ruling::Answer(reply) => {
+                start.discard().await;
+                return Judged::Answered(refuse(&conversation, reply).await);
+            }
+            Ruling::Hold(hold) => {
+                return Judged::Held(
+                    (*hold, Self { conduit, conversation, call, head, start, decoded }).into(),
+                );
+            }
+            Ruling::Forward { replaced, errors, ticket, headers } => {
+                headers
+                    .into_iter()
+                    .for_each(|(name, value)| drop(head.headers.insert(name, value)));
+                (replaced, errors, ticket)
+            }
+        };
+        let mut exchange = Exchange::new(conduit.clone(), Some(conversation.clone()), call, &head);
+        (exchange.errors, exchange.ticket) = (errors, ticket);
+        let body = replaced.map_or_else(
+            || start.into_body(),
+            |body| {
+                bodies::forget_framing(&mut head.headers);
+                bodies::whole(body)
+            },
+        );
+        head.headers.remove(UPGRADE);
+        Judged::Answered(match conduit.send(Request::from_parts(head, body), true).await {
+            Ok(response) => exchange.answer(response).await,
+            Err(why) => refuse(&conversation, exchange.ticket.failure(&why)).await,
+        })
     }
 }
 
@@ -169,6 +214,11 @@ async fn refuse(conversation: &Conversation, mut reply: Reply) -> Response<Body>
 
 /// A request that is not MCP, unless its response shows it to be the GET of legacy SSE.
 async fn pass(conduit: Arc<Conduit>, mut head: Parts, body: Body, call: Call) -> Response<Body> {
+    if model::is_turn(&conduit, &head, &call) {
+        return model::serve(conduit, head, body, call).await;
+    } else if let Some(refusal) = model::turn_away(&conduit, &call).await {
+        return refusal;
+    }
     let listener =
         (head.method == Method::GET).then(|| Exchange::new(conduit.clone(), None, call, &head));
     let client = head.extensions.remove::<hyper::upgrade::OnUpgrade>();
@@ -204,6 +254,7 @@ impl Conduit {
             transport: Transport::Streamable,
             authenticated: head.headers.contains_key(AUTHORIZATION),
             is_known,
+            key: self.key(&head.headers),
         }
     }
 
@@ -225,8 +276,8 @@ impl Conduit {
         {
             call.transport = Transport::LegacySse;
         }
-        let legacy = (head.method == Method::POST)
-            .then(|| conversations.of_endpoint(self, &call.place, query));
+        let legacy =
+            (head.method == Method::POST).then(|| conversations.of_endpoint(self, call, query));
         legacy.flatten().or_else(|| {
             let is_mcp =
                 (call.is_known && is_unreadable) || web::is_mcp(headers, body, call.is_known);

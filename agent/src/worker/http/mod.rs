@@ -10,6 +10,9 @@ mod discovered;
 mod events;
 mod exchange;
 pub mod front;
+mod held;
+mod keys;
+mod model;
 mod place;
 mod streams;
 pub mod tapped;
@@ -116,6 +119,8 @@ pub enum Link {
         peer: IpAddr,
         has_tls: bool,
         rewrite_host: bool,
+        /// What the upstream gets in place of the client's.
+        authorization: Option<http::HeaderValue>,
     },
 }
 

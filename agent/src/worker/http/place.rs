@@ -6,7 +6,10 @@ use std::{
 };
 
 use http::{HeaderMap, Uri, header::HOST, uri::Authority};
-use mcpward_engine::web::{Location, Remote, Transport};
+use mcpward_engine::{
+    identity::Key,
+    web::{Location, Remote, Transport},
+};
 
 use super::{Conduit, Link};
 use crate::lock;
@@ -48,13 +51,20 @@ pub struct Call {
     pub authenticated: bool,
     /// The URL has served MCP before.
     pub is_known: bool,
+    pub key: Option<Key>,
 }
 
 impl Call {
     pub fn opaque(url: Location) -> Self {
         let place =
             Arc::new(Place { key: url.key(), url, alias: None, written: Default::default() });
-        Self { place, transport: Transport::Opaque, authenticated: false, is_known: false }
+        Self {
+            place,
+            transport: Transport::Opaque,
+            authenticated: false,
+            is_known: false,
+            key: None,
+        }
     }
 
     pub fn remote(&self, conduit: &Conduit) -> Remote {

@@ -31,7 +31,10 @@ pub struct Trust {
 
 impl Trust {
     pub fn load() -> Result<Self, Error> {
-        let certificates = rustls_native_certs::load_native_certs().certs;
+        Self::of(rustls_native_certs::load_native_certs().certs)
+    }
+
+    pub fn of(certificates: Vec<CertificateDer<'static>>) -> Result<Self, Error> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates.iter().cloned());
         let builder = ClientConfig::builder_with_provider(provider())

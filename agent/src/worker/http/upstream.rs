@@ -103,9 +103,10 @@ impl Conduit {
     /// worded for the client.
     pub(super) async fn send(
         &self,
-        request: Request<Body>,
+        mut request: Request<Body>,
         is_next: bool,
     ) -> Result<Response<Incoming>, String> {
+        self.swap_credentials(request.headers_mut());
         self.try_send(request, is_next).await.map_err(|error| {
             let causes: Vec<_> =
                 std::iter::successors(Some(&*error as &dyn Error), |&error| error.source())

@@ -1,5 +1,6 @@
 //! The stdio relay: it carries one session's lines through the engine, in both directions.
 
+mod holds;
 mod ports;
 
 use std::{
@@ -22,11 +23,16 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use self::ports::{Sink, Source};
+use self::{
+    holds::{Holds, Update},
+    ports::{Sink, Source},
+};
 use super::{
+    approvals::Step,
     hub::{Hub, Orders},
     stderr::Stderr,
 };
+use crate::resolvers::Resolver;
 
 /// A peer that does not read gets this much in refusals before its own input is left unread.
 const MAX_QUEUED_REPLIES: usize = 1 << 20;
@@ -83,6 +89,12 @@ pub enum News {
     Activity(Activity, SystemTime),
 }
 
+enum Wake {
+    News(News),
+    Hold(Update),
+    Streams,
+}
+
 /// A conversation that a tap has watched until now.
 pub struct Handover {
     pub session: Session,
@@ -130,6 +142,7 @@ pub struct Relay<K> {
     stderr: Stderr,
     phase: Phase,
     probation: Option<Probation>,
+    holds: Holds,
     kinship: Kinship,
     /// The digests have been asked for, and have not come.
     awaits_identity: bool,
@@ -173,6 +186,7 @@ impl<K: Keeper> Relay<K> {
             to_server: Sink::new(ends.to_server, server_duplex),
             stderr: Stderr::new(ends.stderr),
             probation: None,
+            holds: Holds::new(),
             has_opened: false,
         })
     }
@@ -197,6 +211,9 @@ impl<K: Keeper> Relay<K> {
             if self.to_client.is_closed() && self.to_server.is_closed() {
                 break;
             }
+            if stopping || self.from_client.framer.is_done() {
+                self.holds.give_up();
+            }
             let deadline = self.deadline(stopping);
             tokio::select! {
                 biased;
@@ -204,11 +221,11 @@ impl<K: Keeper> Relay<K> {
                     stopping = orders.borrow_and_update().stop;
                     self.adopt_policy().await;
                 }
-                news = poll_fn(|context| self.poll_streams(context)) => {
-                    if let Some(news) = news {
-                        self.take_news(news);
-                    }
-                }
+                wake = poll_fn(|context| self.poll_streams(context)) => match wake {
+                    Wake::News(news) => self.take_news(news),
+                    Wake::Hold(update) => Box::pin(self.take_update(update)).await,
+                    Wake::Streams => {}
+                },
                 () = async { sleep_until(deadline.unwrap_or_else(Instant::now)).await }, if deadline.is_some() => {
                     if stopping || !self.on_deadline() {
                         break;
@@ -232,7 +249,8 @@ impl<K: Keeper> Relay<K> {
     fn deadline(&self, stopping: bool) -> Option<Instant> {
         const QUIET: Duration = Duration::from_millis(2);
         match (self.phase, &self.probation) {
-            _ if stopping => (self.to_client.queued_bytes() == 0).then(|| Instant::now() + QUIET),
+            _ if stopping => (self.to_client.queued_bytes() == 0 && self.holds.is_empty())
+                .then(|| Instant::now() + QUIET),
             (Phase::Lingering(until), _) => Some(until),
             (_, probation) => probation
                 .as_ref()
@@ -266,6 +284,22 @@ impl<K: Keeper> Relay<K> {
             News::Inner(inner) => {
                 self.kinship.inner.wrap(&inner);
                 self.identify();
+            }
+        }
+    }
+
+    async fn take_update(&mut self, (step, hold, frame): Update) {
+        match step {
+            // A client that does not read needs no more of these.
+            Step::Progress(_)
+                if hold.is_cancelled() || self.to_client.queued_replies() >= MAX_QUEUED_REPLIES => {
+            }
+            Step::Progress(line) => self.to_client.push_reply(line.into()),
+            Step::Cancelled => self.session.abandon(&hold, SystemTime::now()),
+            Step::Decided(consent) => {
+                if self.session.decide(&hold, consent, SystemTime::now()) {
+                    self.judge(Peer::Client, frame).await;
+                }
             }
         }
     }
@@ -305,9 +339,9 @@ impl<K: Keeper> Relay<K> {
         onward.queued_bytes() == 0 && back.queued_replies() < MAX_QUEUED_REPLIES
     }
 
-    fn poll_streams(&mut self, context: &mut Context) -> Poll<Option<News>> {
-        if let Poll::Ready(news @ Some(_)) = self.news.poll_recv(context) {
-            return Poll::Ready(news);
+    fn poll_streams(&mut self, context: &mut Context) -> Poll<Wake> {
+        if let Poll::Ready(Some(news)) = self.news.poll_recv(context) {
+            return Poll::Ready(Wake::News(news));
         }
         // Once one direction has ended, only the other's reader leaving can end the session.
         let mut ready = self.to_server.poll_flush(context, self.to_client.is_closed()).is_ready();
@@ -316,7 +350,8 @@ impl<K: Keeper> Relay<K> {
         ready |= self.has_room(Peer::Client)
             && self.probation.is_none()
             && self.from_client.poll_fill(context).is_ready();
-        if ready { Poll::Ready(None) } else { Poll::Pending }
+        // After the streams, so that a cancellation that has arrived comes before an approval.
+        if ready { Poll::Ready(Wake::Streams) } else { self.holds.poll(context).map(Wake::Hold) }
     }
 
     /// Judges and sends what has arrived from one peer.
@@ -369,6 +404,9 @@ impl<K: Keeper> Relay<K> {
             self.kinship.outer = self.keeper.outer_session(frame.bytes(), &self.kinship.own);
             self.identify();
         }
+        if from == Peer::Client {
+            self.prepare_caller(&frame).await;
+        }
         let was_proven = self.session.is_proven();
         let mut judge = || self.session.judge(&self.policy, from, &frame, SystemTime::now());
         let mut verdict = if frame.bytes().len() > super::HEAVY_BYTES {
@@ -378,6 +416,9 @@ impl<K: Keeper> Relay<K> {
         };
         if !was_proven && self.session.is_proven() {
             self.keeper.proven(self.session.server());
+        }
+        if let Some(hold) = verdict.hold.take() {
+            self.holds.add(self.hub.clone(), *hold, frame.clone());
         }
         let onward = match std::mem::take(&mut verdict.forward) {
             Forward::Original => frame.bytes().clone(),
@@ -396,12 +437,30 @@ impl<K: Keeper> Relay<K> {
         };
         match from {
             Peer::Client => {
+                let may_wrap = self.kinship.outer.is_none()
+                    && (!self.has_opened || !self.kinship.inner.chain.is_empty());
+                if may_wrap && self.policy.has_call_rules() && !onward.is_empty() {
+                    self.hub.admitted.add(&onward, self.kinship.own.pid);
+                }
                 self.note_opening(&onward);
                 self.to_server.push(onward);
             }
             Peer::Server => self.to_client.push(onward),
         }
         self.deliver(verdict).await;
+    }
+
+    async fn prepare_caller(&mut self, frame: &Frame) {
+        if let Some(resolver) = self.hub.resolver(&self.policy) {
+            let resolved =
+                resolver.resolve(Resolver::key(&self.policy, self.session.server())).await;
+            self.session.resolve(resolved);
+        }
+        let outer = self.kinship.outer.as_ref().filter(|_| self.policy.has_call_rules());
+        let was_admitted = outer.is_some_and(|outer| {
+            self.hub.admitted.take(frame.bytes(), outer.pid, self.kinship.own.pid)
+        });
+        self.session.follow_wrapper(was_admitted);
     }
 
     fn note_opening(&mut self, line: &[u8]) {
@@ -449,7 +508,8 @@ impl<K: Keeper> Relay<K> {
     /// Each peer learns of the other's EOF or exit as it would without a relay.
     fn pass_on_closures(&mut self) {
         let lingering = matches!(self.phase, Phase::Lingering(_));
-        let client_is_done = self.from_client.framer.is_done() && self.probation.is_none();
+        let client_is_done =
+            self.from_client.framer.is_done() && self.probation.is_none() && self.holds.is_empty();
         if client_is_done && self.to_server.queued_bytes() == 0 {
             self.to_server.close();
         }

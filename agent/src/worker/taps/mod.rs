@@ -188,9 +188,14 @@ impl Judge {
         let described = std::mem::take(&mut *lock(&self.worker.taps.described));
         for (id, tapped) in described {
             let tap = match tapped.filter(|_| !self.ended.contains_key(&id)) {
-                Some(Tapped::Stdio { identity, kin }) => {
-                    Tap::Stdio(stdio::Tap::new(self.worker.hub.session(identity), kin).into())
-                }
+                Some(Tapped::Stdio { identity, kin }) => Tap::Stdio(
+                    stdio::Tap::new(
+                        self.worker.hub.clone(),
+                        self.worker.hub.session(identity),
+                        kin,
+                    )
+                    .into(),
+                ),
                 Some(Tapped::Tcp { caller, destination }) => Tap::Web(
                     tapped::Connection::plain(&self.worker.web, caller, destination).into(),
                 ),

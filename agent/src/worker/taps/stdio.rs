@@ -1,6 +1,9 @@
 //! A copy of one stdio conversation.
 
-use std::time::{Instant, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
 
 use mcpward_engine::{
     identity::Identity,
@@ -11,7 +14,7 @@ use mcpward_engine::{
 use crate::{
     process::Process,
     protocol::{Kin, SessionId},
-    worker::stdio::Handover,
+    worker::{hub::Hub, stdio::Handover},
 };
 
 /// What may wait for the answer to the opener.
@@ -20,6 +23,7 @@ const MAX_EARLY_FRAMES: usize = 64;
 pub struct Tap {
     pub session: Session,
     pub kin: Kin,
+    hub: Arc<Hub>,
     /// The tap of the wrapper that passes these messages on, and that records them.
     pub outer: Option<SessionId>,
     framers: [Framer; 2],
@@ -36,11 +40,12 @@ pub struct Tap {
 }
 
 impl Tap {
-    pub fn new(session: Session, kin: Kin) -> Self {
+    pub fn new(hub: Arc<Hub>, session: Session, kin: Kin) -> Self {
         Self {
             reader: session.server().identity().pid.and_then(|pid| Process::open(pid).ok()),
             session,
             kin,
+            hub,
             outer: None,
             framers: Default::default(),
             is_torn: [false, true],
@@ -87,6 +92,10 @@ impl Tap {
     }
 
     pub fn judge(&mut self, policy: &Policy, from: Peer, frame: &Frame, time: SystemTime) {
+        if let Some(resolver) = self.hub.resolver(policy).filter(|_| from == Peer::Client) {
+            resolver.update(&mut self.session, policy);
+        }
+        self.session.follow_wrapper(self.outer.is_some());
         let _already_delivered = self.session.judge(policy, from, frame, time);
     }
 

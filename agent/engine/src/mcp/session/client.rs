@@ -20,18 +20,27 @@ impl Turn<'_> {
     pub(super) fn client_request(&mut self, whole: Value, request: &Request) -> Result<Fate, Stop> {
         self.check_mirrors(whole)?;
         let id = request.id.map(Id::of);
-        if let Some(id) = &id {
-            self.check_room(id)?;
-        }
-        let expect = self.expectation(request)?;
+        let expect = match id.as_ref().and_then(|id| self.take_decided(id)) {
+            Some(expect) => expect,
+            None => {
+                id.iter().try_for_each(|id| self.check_room(id))?;
+                self.expectation(request)?
+            }
+        };
         if let Expect::Call(call) = &expect {
             self.concerns(call, Peer::Client, whole);
         }
-        let judged = self.check_request(request, &expect);
+        let (judged, expect) = match (self.check_request(request, &expect), expect) {
+            (Err(Stop::Held(hold)), Expect::Call(call)) => {
+                self.hold(call, *hold);
+                return Ok(Fate::Drop);
+            }
+            other => other,
+        };
         let forwarded = match &judged {
             Ok(_) => true,
-            Err(Stop::Malformed(_)) => !self.policy.enforces(),
-            Err(Stop::Refused(_)) => false,
+            Err(Stop::Malformed(_)) => !self.policy.blocks(),
+            Err(Stop::Refused(_) | Stop::Held(_)) => false,
         };
         let session = &mut *self.session;
         match id {
@@ -87,7 +96,7 @@ impl Turn<'_> {
         let requests = &self.session.client_requests;
         // A transcript reuses ids and answers nothing. Where nothing is refused, the request is
         // still judged. Over HTTP, a request whose stream broke is sent again.
-        if !self.session.is_proven() || !self.policy.enforces() || self.is_remote() {
+        if !self.session.is_proven() || !self.policy.blocks() || self.is_remote() {
             if requests.len() >= MAX_IN_FLIGHT {
                 self.session.close(self.now);
             }
@@ -113,7 +122,13 @@ impl Turn<'_> {
         };
         let target = Target::new(kind, request.target(&[key])?.unwrap_or_default());
         let event = self.session.shared.next_id(self.now);
-        Ok(Expect::Call(Call { event, method: request.name, target, started: self.now }))
+        Ok(Expect::Call(Call {
+            event,
+            method: request.name,
+            target,
+            started: self.now,
+            approval: None,
+        }))
     }
 
     pub(super) fn task_origin(&self, request: &Request) -> Result<Option<Target>, Fault> {
@@ -140,10 +155,11 @@ impl Turn<'_> {
                 }
             }
             Method::Cancelled => {
-                if let Some(id) = request.param(&["requestId"])?.map(Id::of)
-                    && let Some(expect) = self.session.client_requests.remove(&id)
-                {
-                    self.session.finish(Some(&id), expect, Outcome::Cancelled, self.now);
+                if let Some(id) = request.param(&["requestId"])?.map(Id::of) {
+                    self.session.shared.cancellations.cancel(self.session.server.entity(), &id);
+                    if let Some(expect) = self.session.client_requests.remove(&id) {
+                        self.session.finish(Some(&id), expect, Outcome::Cancelled, self.now);
+                    }
                 }
             }
             // An extension may offer another way to a resource.
@@ -157,7 +173,7 @@ impl Turn<'_> {
         let kind = match expect {
             Expect::Call(call) => call.target.kind,
             Expect::Task(kind) => kind.unwrap_or(Kind::Tool),
-            Expect::Probe | Expect::Nothing => return Ok(edits),
+            Expect::Probe | Expect::Nothing | Expect::Held(_) => return Ok(edits),
         };
         let flow = Flow::Input(kind);
         let arguments = if kind == Kind::Resource { "uri" } else { "arguments" };
@@ -166,6 +182,9 @@ impl Turn<'_> {
         }
         if let Some(value) = request.param(&["inputResponses"])? {
             self.inspect(&Subject::Text(Content::protocol(flow, value).under("inputResponses")))?;
+        }
+        if let (Expect::Call(call), Kind::Tool) = (expect, kind) {
+            self.check_call(request, call.event, &mut edits)?;
         }
         Ok(edits)
     }

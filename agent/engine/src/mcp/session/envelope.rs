@@ -3,7 +3,7 @@
 //! What was judged is what is forwarded: a line that two parsers could read differently is
 //! rewritten so that they cannot, or refused.
 
-use super::{Forward, Turn, standing::Standing};
+use super::{Forward, Hold, Turn, standing::Standing};
 use crate::{
     checks::{Effect, Finding, Subject},
     event::Outcome,
@@ -37,6 +37,7 @@ impl Fate {
 pub(super) enum Stop {
     Malformed(Fault),
     Refused(Refusal),
+    Held(Box<Hold>),
 }
 
 impl From<Fault> for Stop {
@@ -127,6 +128,7 @@ impl Turn<'_> {
             return;
         }
         let batch = root.is_array();
+        self.is_batch = batch;
         if root.items().nth(MAX_BATCH).is_some() && self.session.is_proven() {
             let fault = Fault::Protocol("the batch has more than 1024 members");
             return self.unparsed(from, root.raw().as_bytes(), &fault);
@@ -168,7 +170,7 @@ impl Turn<'_> {
     }
 
     fn message(&mut self, from: Peer, value: Value) -> Fate {
-        (self.source, self.target) = (None, None);
+        (self.source, self.target, self.decided) = (None, None, None);
         if let Standing::Ended(refusal) = &self.session.standing {
             // An earlier member of the batch ended the server.
             return Fate::Refuse(refusal.clone());
@@ -192,6 +194,7 @@ impl Turn<'_> {
         match judged {
             Ok(fate) => fate,
             Err(Stop::Refused(refusal)) => Fate::Refuse(refusal),
+            Err(Stop::Held(_)) => Fate::Drop,
             Err(Stop::Malformed(fault)) => {
                 self.malformed(from, &fault).map_or(Fate::pass(), Fate::Refuse)
             }
@@ -202,7 +205,7 @@ impl Turn<'_> {
     fn not_a_message(&mut self, from: Peer, text: &[u8]) {
         self.verdict.forward = if text.is_empty()
             || !self.session.is_proven()
-            || !self.policy.enforces()
+            || !self.policy.blocks()
             || (from == Peer::Server && self.is_remote() && !text.contains(&0))
         {
             Forward::Original
@@ -230,7 +233,7 @@ impl Turn<'_> {
 
     pub(super) fn oversized(&mut self, from: Peer, piece: &[u8], last: bool) {
         let slot = &mut self.session.overflows[from as usize];
-        let withheld = self.policy.enforces();
+        let withheld = self.policy.blocks();
         let overflow = slot.get_or_insert_with(|| Overflow {
             skimmer: Skimmer::default(),
             bytes: 0,

@@ -1,9 +1,11 @@
 //! One conversation between a client and a server, whatever carries it.
 
+mod calls;
 mod client;
 mod effects;
 mod envelope;
 mod lists;
+mod model;
 mod remote;
 mod server;
 mod standing;
@@ -20,10 +22,13 @@ use super::{
 use crate::{
     checks::{Effect, Subject, Violation},
     event::{Detail, Event, Outcome, Shared},
-    identity::{Identity, Server},
+    identity::{Identity, Resolved, Server},
     json::Value,
     policy::{OnViolation, Policy},
 };
+pub(crate) use calls::Cancellations;
+pub(super) use calls::Held;
+pub use calls::{Consent, Hold};
 pub use effects::Activity;
 use effects::Effects;
 use envelope::Overflow;
@@ -63,6 +68,8 @@ pub struct Verdict {
     pub to_client: Vec<u8>,
     pub to_server: Vec<u8>,
     pub end: Option<End>,
+    /// The frame is a call that waits for a person.
+    pub hold: Option<Box<Hold>>,
 }
 
 pub struct Session {
@@ -78,6 +85,12 @@ pub struct Session {
     is_in_inventory: bool,
     /// For the client and the server, the line over the limit that it is in the middle of.
     overflows: [Option<Overflow>; 2],
+    /// Its calls are from the recorded history, without their arguments.
+    pub(crate) lacks_content: bool,
+    /// The next call was approved and counted on its way into a wrapper.
+    was_admitted: bool,
+    /// The other end is a model, and no MCP server.
+    is_model: bool,
 }
 
 /// The judging of one frame or one change.
@@ -95,6 +108,11 @@ struct Turn<'a> {
     forwarded: Vec<Id>,
     /// The first refusal so far.
     refusal: Option<Refusal>,
+    is_batch: bool,
+    /// For a call that was held: its binding, and the answer.
+    decided: Option<(String, Consent)>,
+    /// What the HTTP request is to have in place of its own.
+    new_headers: Vec<(http::HeaderName, http::HeaderValue)>,
     verdict: Verdict,
 }
 
@@ -117,6 +135,9 @@ impl Session {
             effects: Effects::default(),
             is_in_inventory: false,
             overflows: [None, None],
+            lacks_content: false,
+            was_admitted: false,
+            is_model: false,
         }
     }
 
@@ -133,6 +154,18 @@ impl Session {
     pub fn identify(&mut self, identity: Identity, now: SystemTime) {
         self.server_mut().identify(identity);
         self.changed(now);
+    }
+
+    /// Takes in what a resolver says of the caller now.
+    pub fn resolve(&mut self, resolved: Resolved) {
+        if !self.server.resolved().is_some_and(|known| known.is(&resolved)) {
+            self.server_mut().resolve(resolved);
+        }
+    }
+
+    /// Says whether the client's next frames are ones that a session round this one has passed.
+    pub fn follow_wrapper(&mut self, was_admitted: bool) {
+        self.was_admitted = was_admitted;
     }
 
     /// Puts the server in the inventory.
@@ -198,11 +231,11 @@ impl Session {
     }
 
     fn finish(&mut self, id: Option<&Id>, expect: Expect, outcome: Outcome, now: SystemTime) {
-        if let Expect::Call(call) = expect {
+        if let Expect::Call(call) = expect.unheld() {
             if self.server.remote().is_none() {
                 self.effects.ended(&call, now);
             }
-            let Call { event, method, target, started } = call;
+            let Call { event, method, target, started, approval } = call;
             let detail = Detail::Request {
                 method,
                 kind: target.kind,
@@ -212,6 +245,7 @@ impl Session {
                     number => number.to_json(),
                 }),
                 outcome,
+                approval,
                 duration: now.duration_since(started).unwrap_or_default(),
             };
             self.emit(event, started, detail);
@@ -230,6 +264,9 @@ impl<'a> Turn<'a> {
             headers: None,
             forwarded: Vec::new(),
             refusal: None,
+            is_batch: false,
+            decided: None,
+            new_headers: Vec::new(),
             verdict: Verdict::default(),
         }
     }
@@ -242,7 +279,10 @@ impl<'a> Turn<'a> {
     fn concerns(&mut self, call: &Call, from: Peer, message: Value) {
         const MAX_RECORDED_BYTES: usize = 1 << 20;
         (self.source, self.target) = (Some(call.event), Some(call.target.clone()));
-        if self.session.shared.records_content() && message.raw().len() <= MAX_RECORDED_BYTES {
+        if self.session.shared.records_content()
+            && self.decided.is_none()
+            && message.raw().len() <= MAX_RECORDED_BYTES
+        {
             self.session.emit(
                 call.event,
                 self.now,
@@ -261,11 +301,20 @@ impl<'a> Turn<'a> {
     fn record(&mut self, violations: Vec<Violation>) -> Result<(), Refusal> {
         let mut first = None;
         for violation in violations {
+            // It was recorded before the call was held.
+            if self.decided.is_some() && !violation.enforced {
+                continue;
+            }
             // A host that nobody has named need not be an MCP server.
-            let connect = (violation.finding.check != "unknown_hosts")
+            let connect = (violation.finding.check != "unknown_hosts" && !self.session.is_model)
                 .then(|| self.session.connect(self.now));
             let event = self.session.shared.next_id(self.now);
-            if violation.enforced && violation.finding.effect == Effect::Block {
+            if violation.enforced
+                && matches!(
+                    violation.finding.effect,
+                    Effect::Block | Effect::Refuse(_) | Effect::Hold(_)
+                )
+            {
                 let refusal = Refusal::new(&violation, event);
                 match violation.on_violation {
                     OnViolation::Block => {}

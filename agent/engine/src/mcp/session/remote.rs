@@ -3,9 +3,11 @@
 use std::{sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
-use super::{End, Forward, Session, Turn, Verdict, envelope::protocol_finding, standing::Standing};
+use super::{
+    End, Forward, Hold, Session, Turn, Verdict, envelope::protocol_finding, standing::Standing,
+};
 use crate::{
     checks::{Effect, Finding, Subject, Violation},
     detect::mask,
@@ -93,12 +95,15 @@ impl Ticket {
 #[derive(Debug)]
 pub enum Ruling {
     Answer(Reply),
+    Hold(Box<Hold>),
     Forward {
         /// The body, if it is not to go byte for byte.
         replaced: Option<Vec<u8>>,
         /// A batch of errors for the members that were taken out.
         errors: Vec<u8>,
         ticket: Ticket,
+        /// These replace the request's own.
+        headers: Vec<(HeaderName, HeaderValue)>,
     },
 }
 
@@ -194,9 +199,12 @@ impl Session {
     ) -> Ruling {
         let mut turn = Turn::new(self, policy, now);
         match turn.record(vec![turn.own_violation(protocol_finding(Peer::Client, why))]) {
-            Ok(()) => {
-                Ruling::Forward { replaced: None, errors: Vec::new(), ticket: Ticket::default() }
-            }
+            Ok(()) => Ruling::Forward {
+                replaced: None,
+                errors: Vec::new(),
+                ticket: Ticket::default(),
+                headers: Vec::new(),
+            },
             Err(refusal) => Ruling::Answer(turn.turn_away(start, &refusal)),
         }
     }
@@ -313,6 +321,9 @@ impl Turn<'_> {
         if !body.is_empty() {
             self.line(Peer::Client, body);
         }
+        if let Some(hold) = self.verdict.hold.take() {
+            return Ruling::Hold(hold);
+        }
         let errors = std::mem::take(&mut self.verdict.to_client);
         let replaced = match (std::mem::take(&mut self.verdict.forward), &self.refusal) {
             (Forward::Nothing, Some(refusal)) => {
@@ -326,7 +337,7 @@ impl Turn<'_> {
             is_batch: body.trim_ascii_start().starts_with(b"["),
             if_accepted,
         };
-        Ruling::Forward { replaced, errors, ticket }
+        Ruling::Forward { replaced, errors, ticket, headers: std::mem::take(&mut self.new_headers) }
     }
 
     fn turn_away(&mut self, body: &[u8], refusal: &Refusal) -> Reply {

@@ -33,7 +33,8 @@ impl Turn<'_> {
             return Ok(Fate::Drop);
         }
         let id = response.id.map(Id::of);
-        let expect = id.as_ref().and_then(|id| self.session.client_requests.remove(id));
+        let expect =
+            id.as_ref().and_then(|id| self.session.client_requests.remove(id)).map(Expect::unheld);
         if let Some(Expect::Call(call)) = &expect {
             self.concerns(call, Peer::Server, whole);
         }
@@ -44,7 +45,7 @@ impl Turn<'_> {
                 .get("isError")
                 .is_ok_and(|flag| flag.is_some_and(|flag| flag.raw() == "true"));
         let outcome = match judged {
-            Err(_) if self.policy.enforces() => Outcome::Blocked,
+            Err(_) if self.policy.blocks() => Outcome::Blocked,
             _ if response.failed && self.was_refused_further_in(response.body) => Outcome::Blocked,
             _ if is_error => Outcome::Error,
             _ => Outcome::Ok,
@@ -171,7 +172,7 @@ impl Turn<'_> {
                 Some(Some(call.target.kind))
             }
             Some(Expect::Task(kind)) => Some(*kind),
-            Some(Expect::Nothing | Expect::Probe) => None,
+            Some(Expect::Nothing | Expect::Probe | Expect::Held(_)) => None,
             None if self.session.is_proven() || looks_like.is_some() => Some(None),
             None => None,
         };

@@ -149,7 +149,7 @@ impl Turn<'_> {
     pub(super) fn own_violation(&self, finding: Finding) -> Violation {
         Violation {
             finding,
-            enforced: self.policy.enforces(),
+            enforced: self.policy.blocks(),
             is_advice: false,
             on_violation: OnViolation::Block,
             file: None,

@@ -254,6 +254,9 @@ impl Connection {
             }
         }
         let ruling = conversation.learning(|session, _, _| {
+            if let Some(resolver) = self.web.hub.resolver(policies.observing) {
+                resolver.update(session, policies.observing);
+            }
             // This request may have arrived. Cutting the caller off sends its next to the relay.
             if policies.in_force.enforces()
                 && self.direct.is_some()

@@ -1,0 +1,64 @@
+//! A tool call, as the checks on its caller and its arguments see it.
+
+use sha2::{Digest, Sha256};
+
+use crate::{identity::Principal, json::Value};
+
+pub(crate) struct ToolCall<'a> {
+    pub name: &'a str,
+    pub arguments: Option<Value<'a>>,
+    pub params: Option<Value<'a>>,
+    pub id: Option<Value<'a>>,
+    pub caller: &'a Principal,
+    /// It is from the recorded history, which does not have its arguments.
+    pub is_recalled: bool,
+}
+
+impl ToolCall<'_> {
+    /// Equal for the same tool and arguments, however they are spelled. With `has_state`, the
+    /// rounds of one call that asks its client for input differ.
+    pub fn digest(&self, has_state: bool) -> [u8; 32] {
+        let mut hasher = Sha256::new();
+        add_text(&mut hasher, b's', self.name);
+        let arguments = self.arguments.filter(|value| {
+            !value.is_null() && (!value.is_object() || value.entries().next().is_some())
+        });
+        let is_state = |(key, _): &(&str, Value)| {
+            has_state && matches!(*key, "inputResponses" | "requestState")
+        };
+        let state = self.params.into_iter().flat_map(Value::entries).filter(is_state);
+        arguments
+            .into_iter()
+            .chain(state.map(|(_, value)| value))
+            .for_each(|value| add(&mut hasher, value));
+        hasher.finalize().into()
+    }
+}
+
+fn add_text(hasher: &mut Sha256, tag: u8, text: &str) {
+    hasher.update([tag]);
+    hasher.update((text.len() as u64).to_le_bytes());
+    hasher.update(text);
+}
+
+fn add(hasher: &mut Sha256, value: Value) {
+    if let Some(text) = value.as_str() {
+        add_text(hasher, b's', text);
+    } else if value.is_object() {
+        let mut entries: Vec<_> = value.entries().collect();
+        // Stable, since the order of two equal keys decides which one counts.
+        entries.sort_by_key(|(key, _)| *key);
+        hasher.update(b"{");
+        for (key, member) in entries {
+            add_text(hasher, b'k', key);
+            add(hasher, member);
+        }
+        hasher.update(b"}");
+    } else if value.is_array() {
+        hasher.update(b"[");
+        value.items().for_each(|item| add(hasher, item));
+        hasher.update(b"]");
+    } else {
+        add_text(hasher, b'n', value.raw());
+    }
+}

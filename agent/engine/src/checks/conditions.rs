@@ -1,0 +1,311 @@
+//! `when`: conditions on the caller, the tool and its arguments.
+
+use std::cmp::Ordering;
+
+use globset::{GlobBuilder, GlobSet};
+use regex::RegexSet;
+use serde_json::Value;
+
+const ROOTS: [&str; 5] = ["user", "agent", "tool", "arguments", "request"];
+
+/// Where a server could read a value either way, the stricter outcome applies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Truth {
+    No,
+    Doubtful,
+    Yes,
+}
+
+impl From<bool> for Truth {
+    fn from(holds: bool) -> Self {
+        if holds { Self::Yes } else { Self::No }
+    }
+}
+
+enum Test {
+    OneOf(Vec<Value>),
+    NoneOf(Vec<Value>),
+    AtMost(Value),
+    AtLeast(Value),
+    Matches(RegexSet),
+    Glob(GlobSet),
+    Within(Vec<Path>),
+    /// Its key names nothing.
+    Senseless,
+}
+
+pub(crate) struct Condition {
+    pub path: String,
+    test: Test,
+    pub words: String,
+}
+
+impl Condition {
+    /// Also returns a warning, to follow the key.
+    pub fn new(key: &str, operand: &Value) -> Result<(Self, Option<&'static str>), String> {
+        let items = || operand.as_array().map_or_else(|| vec![operand.clone()], Clone::clone);
+        let texts = || {
+            items()
+                .iter()
+                .map(|item| item.as_str().map(String::from))
+                .collect::<Option<Vec<_>>>()
+                .ok_or("it takes text, or a list of texts")
+        };
+        let bound = || {
+            (operand.is_number() || operand.is_string())
+                .then(|| operand.clone())
+                .ok_or("it takes a number or text")
+        };
+        // `logged_in: true` is no operator.
+        let is_list = operand.is_array() || operand.is_string();
+        let suffixes = ["_not_in", "_in", "_lte", "_gte", "_matches", "_glob", "_within", "_eq"];
+        let found = suffixes.iter().find_map(|suffix| {
+            Some((key.strip_suffix(suffix)?, *suffix))
+                .filter(|_| is_list || !suffix.ends_with("_in"))
+        });
+        let (path, suffix) = found.unwrap_or((key, ""));
+        let test = match suffix {
+            _ if !path.split_once('.').is_some_and(|(root, _)| ROOTS.contains(&root)) => {
+                Test::Senseless
+            }
+            "_not_in" => Test::NoneOf(items()),
+            "_in" => Test::OneOf(items()),
+            "_lte" => Test::AtMost(bound()?),
+            "_gte" => Test::AtLeast(bound()?),
+            "_matches" => Test::Matches(RegexSet::new(texts()?).map_err(|error| {
+                error.to_string().lines().last().unwrap_or_default().to_owned()
+            })?),
+            "_glob" => {
+                let globs = texts()?
+                    .iter()
+                    .map(|text| GlobBuilder::new(text).literal_separator(true).build())
+                    .collect::<Result<Vec<_>, _>>();
+                Test::Glob(globs.and_then(GlobSet::new).map_err(|error| error.to_string())?)
+            }
+            "_within" => Test::Within(
+                texts()?
+                    .iter()
+                    .map(|text| Path::of(text))
+                    .collect::<Option<_>>()
+                    .ok_or("it takes plain folders")?,
+            ),
+            _ => Test::OneOf(vec![operand.clone()]),
+        };
+        let warning = match test {
+            Test::Senseless => Some(
+                "starts with none of user., agent., tool., arguments. and request., so the stricter outcome applies",
+            ),
+            _ if suffix.is_empty()
+                && ["_gt", "_lt", "_ne", "_not"].iter().any(|end| key.ends_with(end)) =>
+            {
+                Some("has no operator, and is compared with a field of that whole name")
+            }
+            _ => None,
+        };
+        Ok((Self { path: path.into(), test, words: format!("{key}: {operand}") }, warning))
+    }
+
+    /// A missing value is null.
+    pub fn test(&self, value: &Value) -> Truth {
+        let compare = |bound: &Value, beyond| match (value, bound) {
+            (Value::Null, _) => Truth::No,
+            _ => order(value, bound).map_or(Truth::Doubtful, |order| (order != beyond).into()),
+        };
+        match &self.test {
+            Test::OneOf(items) => one_of(items, value),
+            Test::NoneOf(items) => match one_of(items, value) {
+                Truth::Yes => Truth::No,
+                Truth::No if !value.is_object() => Truth::Yes,
+                _ => Truth::Doubtful,
+            },
+            Test::AtMost(bound) => compare(bound, Ordering::Greater),
+            Test::AtLeast(bound) => compare(bound, Ordering::Less),
+            Test::Matches(patterns) => each_text(value, &|text| patterns.is_match(text).into()),
+            Test::Glob(globs) => {
+                each_text(value, &|text| match (globs.is_match(text), Path::of(text)) {
+                    (matches, Some(path))
+                        if !path.climbs && (matches || !globs.is_match(path.text())) =>
+                    {
+                        matches.into()
+                    }
+                    _ => Truth::Doubtful,
+                })
+            }
+            Test::Within(folders) => each_text(value, &|text| match Path::of(text) {
+                Some(path) => {
+                    folders.iter().map(|folder| path.within(folder)).max().unwrap_or(Truth::No)
+                }
+                None => Truth::Doubtful,
+            }),
+            Test::Senseless => Truth::Doubtful,
+        }
+    }
+}
+
+fn order(value: &Value, other: &Value) -> Option<Ordering> {
+    match (value, other) {
+        (Value::String(text), Value::String(other)) => Some(text.cmp(other)),
+        (Value::Number(number), Value::Number(other)) => {
+            match (number.as_i128(), other.as_i128()) {
+                (Some(number), Some(other)) => Some(number.cmp(&other)),
+                _ => number.as_f64()?.partial_cmp(&other.as_f64()?),
+            }
+        }
+        _ => None,
+    }
+}
+
+fn one_of(items: &[Value], value: &Value) -> Truth {
+    /// What is left of it after the conversions that servers make.
+    fn loosely(value: &Value) -> String {
+        let text =
+            value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_lowercase());
+        match &*text {
+            "true" | "yes" | "on" => "1".into(),
+            "false" | "no" | "off" => "0".into(),
+            _ => text.parse::<f64>().map_or(text, |number| number.to_string()),
+        }
+    }
+    if items.iter().any(|item| item == value || order(value, item) == Some(Ordering::Equal)) {
+        return Truth::Yes;
+    }
+    let loose = loosely(value);
+    let is_near = items.iter().any(|item| loosely(item) == loose)
+        || value
+            .as_array()
+            .is_some_and(|members| members.iter().any(|member| one_of(items, member) != Truth::No));
+    if is_near { Truth::Doubtful } else { Truth::No }
+}
+
+/// A list holds if all of it does, and is doubtful if some does.
+fn each_text(value: &Value, test: &dyn Fn(&str) -> Truth) -> Truth {
+    match value {
+        Value::Null => Truth::No,
+        Value::String(text) => test(text),
+        Value::Array(items) => {
+            let all = items.iter().map(|item| each_text(item, test));
+            all.reduce(|a, b| if a == b { a } else { Truth::Doubtful }).unwrap_or(Truth::No)
+        }
+        _ => Truth::Doubtful,
+    }
+}
+
+/// A path with `.` and `..` resolved.
+struct Path {
+    is_absolute: bool,
+    segments: Vec<String>,
+    /// It had a `..`, which leads elsewhere after a symbolic link.
+    climbs: bool,
+}
+
+impl Path {
+    /// `None` if a server could expand or decode it to somewhere else.
+    fn of(text: &str) -> Option<Self> {
+        let text =
+            text.strip_prefix("file://").filter(|rest| rest.starts_with('/')).unwrap_or(text);
+        let lower = text.to_ascii_lowercase();
+        let is_coded = ["%2e", "%2f", "%5c", "%25", "%00", "://", "${", "$("]
+            .iter()
+            .any(|code| lower.contains(code));
+        if is_coded
+            || text.contains(['\0', '\\', '\n', '\r'])
+            || text.starts_with(['~', '$'])
+            || text.trim() != text
+        {
+            return None;
+        }
+        let mut path =
+            Self { is_absolute: text.starts_with('/'), segments: Vec::new(), climbs: false };
+        for segment in text.split('/').filter(|segment| !matches!(*segment, "" | ".")) {
+            path.climbs |= segment == "..";
+            match segment {
+                ".." if path.segments.pop().is_none() && !path.is_absolute => return None,
+                ".." => {}
+                _ => path.segments.push(segment.into()),
+            }
+        }
+        Some(path)
+    }
+
+    fn text(&self) -> String {
+        format!("{}{}", if self.is_absolute { "/" } else { "" }, self.segments.join("/"))
+    }
+
+    fn within(&self, folder: &Self) -> Truth {
+        // Only the server knows where a relative path starts.
+        if self.is_absolute != folder.is_absolute {
+            Truth::Doubtful
+        } else {
+            self.segments.starts_with(&folder.segments).into()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::{Truth::*, *};
+    use crate::json::tests::seeded;
+
+    fn test(suffix: &str, operand: Value, value: Value) -> Truth {
+        Condition::new(&format!("arguments.a{suffix}"), &operand).unwrap().0.test(&value)
+    }
+
+    #[test]
+    fn what_a_server_may_convert_is_doubtful() {
+        for (suffix, operand, value, expected) in [
+            ("", json!(1), json!(1.0), Yes),
+            ("", json!(true), json!(1), Doubtful),
+            ("", json!("prod"), json!(" PROD"), Doubtful),
+            ("", json!("prod"), json!([["prod"]]), Doubtful),
+            ("", json!("prod"), json!("dev"), No),
+            ("_in", json!("developer"), json!("dev"), No),
+            ("_not_in", json!(["main"]), json!(["dev", "main"]), Doubtful),
+            ("_not_in", json!(["main"]), json!(["dev"]), Yes),
+            ("_not_in", json!(["main"]), json!(null), Yes),
+            ("_lte", json!(100), json!("5"), Doubtful),
+            ("_lte", json!(9007199254740992u64), json!(9007199254740993u64), No),
+            ("_gte", json!("b"), json!("b"), Yes),
+            ("_matches", json!("^SELECT "), json!("SELECT 1"), Yes),
+            ("_matches", json!(["^a", "^b"]), json!(["a", "c"]), Doubtful),
+            ("_glob", json!("/srv/*.md"), json!("/srv/a/b.md"), No),
+            ("_glob", json!("/srv/**"), json!("/srv/a/b.md"), Yes),
+            ("_glob", json!("/srv/**"), json!("/srv/../etc/passwd"), Doubtful),
+            ("_glob", json!("/etc/*"), json!("//etc/./passwd"), Doubtful),
+            ("_within", json!("/srv/a/"), json!("file:///srv/a/./b/../c"), Yes),
+            ("_within", json!("/srv/a"), json!("/srv/ab"), No),
+            ("_within", json!("/srv/a"), json!("/srv/a/%2e%2e/b"), Doubtful),
+            ("_within", json!("/srv/a"), json!("b"), Doubtful),
+            ("_within", json!("."), json!("b/../../c"), Doubtful),
+            ("_within", json!("."), json!("~/.ssh"), Doubtful),
+        ] {
+            assert_eq!(
+                test(suffix, operand.clone(), value.clone()),
+                expected,
+                "{suffix} {operand} {value}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_name_that_ends_like_an_operator_is_still_a_name() {
+        let path = |key, operand| Condition::new(key, &operand).unwrap().0.path;
+        assert_eq!(path("user.logged_in", json!(true)), "user.logged_in");
+        assert_eq!(path("user.opt_in_eq", json!("yes")), "user.opt_in");
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_path_is_within_if_the_walk_ends_there(steps in prop::collection::vec(prop::sample::select(vec!["a", "b", "..", ".", ""]), 0..8)) {
+            let mut place = std::path::PathBuf::from("/");
+            for step in &steps {
+                if *step == ".." { place.pop(); } else { place.push(step); }
+            }
+            prop_assert_eq!(test("_within", json!("/a/b"), json!(format!("/{}", steps.join("/")))), place.starts_with("/a/b").into());
+        }
+    }
+}

@@ -1,0 +1,336 @@
+//! `connectors`: who may call which tool, with which arguments, and how often.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use serde_json::{Map, Value, json};
+
+use super::{
+    Answer, Check, Effect, Finding, Subject, ToolCall,
+    conditions::{Condition, Truth},
+};
+use crate::{
+    detect::{mask, sensitive},
+    identity::{Principal, Server},
+    json::{self, resembles},
+    mcp::codes,
+    policy::Decision,
+};
+
+/// For a bare name on a server that no binding names.
+const UNBOUND: &str = "mcp";
+
+pub(crate) struct Connectors {
+    pub table: HashMap<String, HashMap<String, Action>>,
+    pub default: Decision,
+    pub denies_secrets: bool,
+    pub file: Arc<str>,
+}
+
+pub(crate) struct Action {
+    pub effect: Decision,
+    pub risk: String,
+    pub side_effect: String,
+    pub conditions: Vec<Condition>,
+    /// At most so many calls in so long.
+    pub rates: Vec<(usize, Duration)>,
+    pub limits: Map<String, Value>,
+}
+
+/// A call, and the rule that it comes under.
+struct Case<'a> {
+    call: &'a ToolCall<'a>,
+    server: &'a Server,
+    caller: &'a Principal,
+    connector: &'a str,
+    name: &'a str,
+    action: Option<&'a Action>,
+}
+
+/// Why a call does not simply go ahead, in the words and codes that clients of PolicyAware know.
+struct Cause {
+    title: &'static str,
+    message: &'static str,
+    codes: &'static [&'static str],
+}
+
+const DENIED: Cause = Cause {
+    title: "Tool action denied",
+    message: "Tool action denied by default or policy.",
+    codes: &["TOOL.DENIED"],
+};
+const NO_CONNECTOR: Cause = Cause {
+    title: "Unknown tool connector",
+    message: "Unknown tool connector.",
+    codes: &["TOOL.CONNECTOR_UNKNOWN", "TOOL.DENIED"],
+};
+const NO_ACTION: Cause = Cause {
+    title: "Unknown tool action",
+    message: "Unknown tool action.",
+    codes: &["TOOL.ACTION_UNKNOWN", "TOOL.DENIED"],
+};
+const SECRET: Cause = Cause {
+    title: "Secret in tool arguments",
+    message: "MCP tool call arguments contained secrets.",
+    codes: &["MCP.ARGUMENT_SECRET_DETECTED", "TOOL.DENIED"],
+};
+const TOO_OFTEN: Cause = Cause {
+    title: "Tool rate limit exceeded",
+    message: "Tool action rate limit exceeded.",
+    codes: &["TOOL.RATE_LIMITED", "TOOL.DENIED"],
+};
+const APPROVAL: Cause = Cause {
+    title: "Tool action requires approval",
+    message: "Tool action requires approval.",
+    codes: &["TOOL.APPROVAL_REQUIRED"],
+};
+
+impl Connectors {
+    fn case<'a>(
+        &'a self,
+        call: &'a ToolCall<'a>,
+        server: &'a Server,
+        caller: &'a Principal,
+    ) -> Case<'a> {
+        let action = |connector: &str, name: &str| self.table.get(connector)?.get(name);
+        let (connector, name) = match &caller.claims.connector {
+            // A prefix may repeat the connector that the server is bound to, and never picks another.
+            Some(bound) => {
+                let bare =
+                    call.name.strip_prefix(&**bound).and_then(|rest| rest.strip_prefix(['.', '/']));
+                (&**bound, bare.filter(|_| action(bound, call.name).is_none()).unwrap_or(call.name))
+            }
+            None => call
+                .name
+                .split_once('.')
+                .or_else(|| call.name.split_once('/'))
+                .unwrap_or((UNBOUND, call.name)),
+        };
+        Case { call, server, caller, connector, name, action: action(connector, name) }
+    }
+
+    fn decide(&self, case: &Case) -> Option<Finding> {
+        let secret = || sensitive::first_secret(case.call.arguments?);
+        if let Some(kind) =
+            (self.denies_secrets && !case.caller.claims.allows_secrets).then(secret).flatten()
+        {
+            return Some(case.finding(
+                &SECRET,
+                format!("its arguments hold a secret ({})", kind.label()),
+                None,
+            ));
+        }
+        let Some(action) = case.action else {
+            return Some(match self.table.contains_key(case.connector) {
+                true => case.finding(&NO_ACTION, "its connector has no such action".into(), None),
+                false => case.finding(
+                    &NO_CONNECTOR,
+                    "no connector is bound to this server or named by the tool".into(),
+                    None,
+                ),
+            });
+        };
+        if case.call.is_recalled
+            && action.conditions.iter().any(|condition| condition.path.starts_with("arguments."))
+        {
+            return None;
+        }
+        let weakest = action
+            .conditions
+            .iter()
+            .map(|condition| (case.test(action, condition), condition))
+            .min_by_key(|(truth, _)| *truth);
+        // Otherwise `allow` with `when` would restrict nobody.
+        let otherwise = if (action.effect, self.default) == (Decision::Allow, Decision::Allow) {
+            Decision::Deny
+        } else {
+            self.default
+        };
+        let strictness = |decision: &Decision| {
+            [Decision::Allow, Decision::RequireApproval]
+                .iter()
+                .position(|known| known == decision)
+                .unwrap_or(2)
+        };
+        let (decision, why) = match weakest {
+            None | Some((Truth::Yes, _)) => {
+                (action.effect, "the rule for this action says so".into())
+            }
+            Some((Truth::No, condition)) => {
+                (otherwise, format!("the condition on `{}` does not hold", condition.path))
+            }
+            Some((Truth::Doubtful, condition)) => (
+                std::cmp::max_by_key(action.effect, otherwise, strictness),
+                format!("the condition on `{}` could be read either way", condition.path),
+            ),
+        };
+        match decision {
+            Decision::Allow => None,
+            Decision::Deny => Some(case.finding(&DENIED, why, None)),
+            Decision::RequireApproval => {
+                Some(case.finding(&APPROVAL, "a person has to approve it".into(), None))
+            }
+        }
+    }
+}
+
+impl Case<'_> {
+    fn test(&self, action: &Action, condition: &Condition) -> Truth {
+        let (claims, client) = (&self.caller.claims, self.server.identity().client_launch());
+        if let Some(path) = condition.path.strip_prefix("arguments.") {
+            return argument(self.call.arguments, path)
+                .map_or(Truth::Doubtful, |value| condition.test(&value));
+        }
+        condition.test(&match &*condition.path {
+            "user.role" => json!(claims.role),
+            "user.tenant" | "request.tenant" => json!(claims.tenant),
+            "agent.id" => json!(claims.agent),
+            "tool.connector" => json!(self.connector),
+            "tool.action" => json!(self.name),
+            "tool.risk" => json!(action.risk),
+            "tool.side_effect" => json!(action.side_effect),
+            "request.mcp_method" => json!("tools/call"),
+            "request.mcp_tool_name" => json!(self.call.name),
+            "request.mcp_request_id" => self.request_id(),
+            path if claims.attributes.contains_key(path) => claims.attributes[path].clone(),
+            "user.id" => json!(client.map(crate::identity::Launch::user_words)),
+            _ => Value::Null,
+        })
+    }
+
+    fn request_id(&self) -> Value {
+        self.call.id.and_then(|id| serde_json::from_str(id.raw()).ok()).unwrap_or_default()
+    }
+
+    fn finding(&self, cause: &Cause, why: String, retry_after: Option<Duration>) -> Finding {
+        let waits = cause.codes == APPROVAL.codes;
+        let (connector, name) = (mask::text(self.connector), mask::text(self.name));
+        let (rule, action) =
+            (format!("{connector}.{name}"), self.action.filter(|_| cause.codes != SECRET.codes));
+        let limits = action.map(|action| action.limits.clone()).unwrap_or_default();
+        let codes: Vec<_> = (!limits.is_empty())
+            .then_some("TOOL.RATE_LIMIT_DECLARED")
+            .into_iter()
+            .chain(cause.codes.iter().copied())
+            .collect();
+        let mut data = json!({
+            "schema_version": "0.4",
+            "status_code": if waits { 202 } else if retry_after.is_some() { 429 } else { 403 },
+            "decision": if waits { Decision::RequireApproval } else { Decision::Deny }.key(),
+            "reason": cause.message,
+            "reason_codes": codes,
+            "matched_rules": Vec::from_iter((action.is_some() || cause.codes == SECRET.codes).then_some(&rule)),
+            "violated_rules": [],
+            "remediation": [],
+            "trace_id": null,
+            "risk_tier": null,
+            "approval_required": waits,
+            "connector_id": connector,
+            "action": name,
+            "limits": limits,
+            "metadata": {"mcp_method": "tools/call", "mcp_tool_name": mask::text(self.call.name), "mcp_request_id": self.request_id()},
+        });
+        let seconds = retry_after.map(|wait| wait.as_secs_f64().ceil() as u64);
+        seconds.into_iter().for_each(|seconds| data["retry_after"] = seconds.into());
+        let reason =
+            why + &seconds.map(|seconds| format!("; try again in {seconds} s")).unwrap_or_default();
+        let answer = Answer {
+            code: if waits { codes::APPROVAL_REQUIRED } else { codes::DENIED },
+            message: cause.message,
+            data,
+        }
+        .into();
+        let risk = action
+            .map(|action| format!(" (risk {}, side effect {})", action.risk, action.side_effect))
+            .unwrap_or_default();
+        Finding {
+            check: "connectors",
+            title: cause.title.into(),
+            description: format!("{rule}{risk}: {reason}"),
+            reason,
+            location: if cause.codes == SECRET.codes { "arguments" } else { "message.params.name" }
+                .into(),
+            content: rule,
+            effect: if waits { Effect::Hold(answer) } else { Effect::Refuse(answer) },
+        }
+    }
+}
+
+/// `None` if another key could be taken for one on the path, or the value is beyond reading.
+fn argument(arguments: Option<json::Value>, path: &str) -> Option<Value> {
+    let mut found = arguments;
+    for key in path.split('.') {
+        let mut members = found
+            .into_iter()
+            .flat_map(json::Value::entries)
+            .filter(|(name, _)| *name == key || resembles(name, key));
+        found = match (members.next(), members.next()) {
+            (Some((name, value)), None) if name == key => Some(value),
+            (None, _) => None,
+            _ => return None,
+        };
+    }
+    found.map_or(Some(Value::Null), |value| serde_json::from_str(value.raw()).ok())
+}
+
+impl Check for Connectors {
+    fn inspect(&self, subject: &Subject, server: &Server) -> Option<Finding> {
+        match subject {
+            Subject::Call(call) => self.decide(&self.case(call, server, call.caller)),
+            Subject::Admission { call, meters, now } => {
+                let case = self.case(call, server, call.caller);
+                let rates = &case.action.filter(|action| !action.rates.is_empty())?.rates;
+                let wait = meters
+                    .count((&self.file, case.connector, case.name, &call.caller.id), rates, *now)
+                    .err()?;
+                Some(case.finding(&TOO_OFTEN, "it has been called too often".into(), Some(wait)))
+            }
+            _ => None,
+        }
+    }
+
+    fn explain(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (connector, actions) in &self.table {
+            for (name, action) in actions {
+                let when = action
+                    .conditions
+                    .iter()
+                    .map(|condition| &*condition.words)
+                    .collect::<Vec<_>>()
+                    .join(" and ");
+                let what = |decision| match decision {
+                    Decision::Allow => None,
+                    Decision::Deny => Some(format!("the tool {connector}.{name}")),
+                    Decision::RequireApproval => {
+                        Some(format!("until approved, the tool {connector}.{name}"))
+                    }
+                };
+                let otherwise =
+                    if (action.effect, self.default) == (Decision::Allow, Decision::Allow) {
+                        Decision::Deny
+                    } else {
+                        self.default
+                    };
+                if when.is_empty() || action.effect == otherwise {
+                    lines.extend(what(action.effect));
+                } else {
+                    lines.extend(what(action.effect).map(|what| format!("{what} when {when}")));
+                    lines.extend(what(otherwise).map(|what| format!("{what} unless {when}")));
+                }
+                let rate = |(calls, window): &(usize, Duration)| {
+                    format!(
+                        "more than {calls} calls of {connector}.{name} in {} s by one caller",
+                        window.as_secs()
+                    )
+                };
+                lines.extend(action.rates.iter().map(rate));
+            }
+        }
+        lines.sort();
+        lines.push("every tool that no connector lists".into());
+        lines.extend(
+            self.denies_secrets.then(|| "tool calls with a secret in their arguments".into()),
+        );
+        lines
+    }
+}

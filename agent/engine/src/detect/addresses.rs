@@ -1,0 +1,205 @@
+//! The network addresses that a value names. This reads text: nothing is resolved or fetched.
+
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    sync::LazyLock,
+};
+
+use ipnet::IpNet;
+use regex::Regex;
+use url::Url;
+
+use super::fixed;
+use crate::{json::Value, web::Location};
+
+/// More than a host and its credentials ever take.
+const MAX_AUTHORITY_BYTES: usize = 2048;
+/// Under these keys, a host needs no scheme.
+const KEYS: [&str; 8] = ["url", "uri", "urls", "host", "hostname", "endpoint", "href", "domain"];
+/// In other schemes the host is a name of the server's own, unless it is an address.
+const SCHEMES: [&str; 20] = [
+    "http",
+    "https",
+    "ws",
+    "wss",
+    "ftp",
+    "ftps",
+    "sftp",
+    "ssh",
+    "git",
+    "gopher",
+    "dict",
+    "ldap",
+    "ldaps",
+    "smb",
+    "tcp",
+    "redis",
+    "mysql",
+    "postgres",
+    "postgresql",
+    "mongodb",
+];
+
+/// IANA's special-purpose ranges that are not globally reachable, and multicast.
+static RESERVED: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
+    let ranges = "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/24 192.0.2.0/24 \
+                  192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 224.0.0.0/3 ::/96 64:ff9b:1::/48 100::/64 \
+                  2001::/32 2001:db8::/32 fc00::/7 fe80::/9 ff00::/8";
+    ranges.split(' ').filter_map(|range| range.parse().ok()).collect()
+});
+
+/// An IPv6 address that stands for an IPv4 one gives that.
+pub(crate) fn ip(host: &str) -> Option<IpAddr> {
+    let v4 = |high: u16, low: u16| Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into();
+    Some(match host.parse().ok()? {
+        IpAddr::V6(ip) => match ip.segments() {
+            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => v4(high, low),
+            _ => ip.to_canonical(),
+        },
+        ip => ip,
+    })
+}
+
+pub(crate) fn is_private(host: &str) -> bool {
+    match ip(host) {
+        Some(ip) => RESERVED.iter().any(|range| range.contains(&ip)),
+        // A name without a dot is completed from the local search list.
+        None => {
+            !host.contains('.')
+                || [".localhost", ".local", ".internal", ".home.arpa", ".localdomain"]
+                    .iter()
+                    .any(|end| host.ends_with(end))
+        }
+    }
+}
+
+/// The first address that `is_wanted`, in any string or key at any depth.
+pub(crate) fn find(value: Value, is_wanted: &dyn Fn(&Location) -> bool) -> Option<Location> {
+    walk(value, false, is_wanted)
+}
+
+fn walk(value: Value, is_address: bool, is_wanted: &dyn Fn(&Location) -> bool) -> Option<Location> {
+    if let Some(text) = value.as_str() {
+        return in_text(text, is_address).find(is_wanted);
+    }
+    let member = |(key, member): (&str, Value)| {
+        let last = key.rsplit(['_', '-']).next().unwrap_or(key);
+        let is_address =
+            KEYS.iter().any(|known| last.eq_ignore_ascii_case(known)) || key.ends_with("Url");
+        in_text(key, false).find(is_wanted).or_else(|| walk(member, is_address, is_wanted))
+    };
+    value
+        .items()
+        .find_map(|item| walk(item, is_address, is_wanted))
+        .or_else(|| value.entries().find_map(member))
+}
+
+fn in_text(text: &str, is_address: bool) -> impl Iterator<Item = Location> {
+    static START: LazyLock<Regex> = LazyLock::new(|| {
+        fixed(r#"(?i-u:([a-z][a-z0-9]{0,15})://|\b(https?|wss?|ftp):[/\\])[/\\]*([^\s/?#<>"'`]+)"#)
+    });
+    let head = text.trim_matches(|c: char| c <= ' ');
+    let head = &head[..head.floor_char_boundary(MAX_AUTHORITY_BYTES)];
+    // A parser that is given the whole string drops tabs and line breaks inside it.
+    let whole = Url::parse(head)
+        .ok()
+        .filter(|url| SCHEMES.contains(&url.scheme()) && url.has_host() && !head.contains(' '));
+    let whole = whole.and_then(|url| place(url.scheme(), url.authority()));
+    let bare = head.trim_start_matches("//").split(['/', '?', '#']).next().filter(|start| {
+        is_address
+            && !head.contains("://")
+            && !start.starts_with('.')
+            && (start.contains(['.', ':'])
+                || *start == "localhost"
+                || start.len() >= 8 && start.parse::<u32>().is_ok())
+    });
+    let found = START.captures_iter(text).flat_map(|groups| {
+        let scheme = groups.get(1).or(groups.get(2)).map_or("", |scheme| scheme.as_str());
+        let authority = groups
+            .get(3)
+            .map_or("", |authority| authority.as_str())
+            .trim_end_matches(['.', ',', ';', ')', '!', '*', '}']);
+        // Parsers differ on whether a backslash ends the host.
+        let readings =
+            [authority.split('\\').next(), authority.rsplit_once('@').map(|(_, host)| host)];
+        readings.into_iter().flatten().filter_map(move |authority| place(scheme, authority))
+    });
+    whole.into_iter().chain(bare.and_then(|authority| place("https", authority))).chain(found)
+}
+
+fn place(scheme: &str, authority: &str) -> Option<Location> {
+    let scheme = scheme.to_ascii_lowercase();
+    let (tls, is_network) = (scheme.ends_with('s'), SCHEMES.contains(&&*scheme));
+    let parse = |authority: &str| {
+        Location::parse(&format!("http{}://{authority}", if tls { "s" } else { "" })).ok()
+    };
+    // A zone or a bad port stops the URL parser, and not every other.
+    let host = authority.rsplit('@').next()?;
+    let lenient = || match host.strip_prefix('[') {
+        Some(inside) => parse(&format!("[{}]", inside.split(['%', ']']).next()?)),
+        None => {
+            parse(&format!("[{host}]")).or_else(|| parse(host.split([':', ']', '|', '^']).next()?))
+        }
+    };
+    let place = parse(authority).or_else(lenient)?;
+    (is_network || (scheme != "file" && host.contains(['.', ':']) && ip(&place.host).is_some()))
+        .then_some(place)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::json::Document;
+
+    fn names_a_private_address(value: serde_json::Value) -> bool {
+        find(Document::parse(value.to_string().as_bytes()).unwrap().root(), &|place| {
+            is_private(&place.host)
+        })
+        .is_some()
+    }
+
+    #[test]
+    fn private_addresses_are_known_in_every_spelling() {
+        for text in [
+            "see HTTP://169.254.169.254/latest, please",
+            "https://ok.test/?next=http://10.0.0.1",
+            "http://2130706433/",
+            "http://0x7f.1",
+            "http://0177.0.0.1:99999",
+            "http://[::ffff:10.0.0.1]/",
+            "http://[64:ff9b::a00:1]",
+            "http://[fe80::1%25eth0]/",
+            "http://１２７.０.０.１",
+            "http://local\thost/",
+            "http:\\\\localhost.",
+            "http:/127.1",
+            "http://ok.test\\@127.0.0.1/",
+            "http://127.0.0.1\\@ok.test/",
+            "http://ok.test@metadata.google.internal",
+            "(http://intranet)",
+            "custom://192.168.0.1",
+            "http://%31%30.0.0.1",
+        ] {
+            assert!(names_a_private_address(json!({"a": [{"b": text}]})), "{text}");
+        }
+        assert!(names_a_private_address(json!({"callback_url": "169.254.169.254/latest"})));
+        assert!(names_a_private_address(json!({"host": "::1"})));
+    }
+
+    #[test]
+    fn other_text_is_not_one() {
+        for text in [
+            "https://ok.test/10.0.0.1",
+            "version 10.0.0.1",
+            "notes://today",
+            "db://7",
+            "file:///etc/hosts",
+            "use http: it is plain",
+            "s3://bucket/a",
+        ] {
+            assert!(!names_a_private_address(json!({"a": text, "url": "./page.html"})), "{text}");
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Who is calling: what the kernel saw, what the operator said, and what the policy makes of both.
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+
+use super::Server;
+use crate::checks::Role;
+
+/// The client's place on the host. This is a stored format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Origin {
+    /// Each by number, and by name if it has one.
+    pub groups: Vec<String>,
+    pub cgroup: Option<String>,
+    pub container: Option<String>,
+}
+
+/// What a flag, a binding or a key says of a caller. This is a stored format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Claims {
+    pub role: Option<String>,
+    pub tenant: Option<String>,
+    pub agent: Option<String>,
+    pub connector: Option<String>,
+    /// For `when`, each under its whole path, such as `user.level`.
+    pub attributes: Map<String, Value>,
+    /// Secrets in arguments are redacted, and do not deny the call.
+    pub allows_secrets: bool,
+    /// The address of the gateway's client.
+    pub address: Option<String>,
+}
+
+impl Claims {
+    /// Fills in what is not said yet.
+    pub(crate) fn complete(&mut self, more: &Self) {
+        let own = [&mut self.role, &mut self.tenant, &mut self.agent, &mut self.connector];
+        for (own, more) in
+            own.into_iter().zip([&more.role, &more.tenant, &more.agent, &more.connector])
+        {
+            *own = own.take().or_else(|| more.clone());
+        }
+        for (path, value) in &more.attributes {
+            self.attributes.entry(path).or_insert_with(|| value.clone());
+        }
+    }
+}
+
+/// A virtual key. Only its digest is ever compared, so the time that takes says nothing of the key.
+#[derive(Clone)]
+pub struct Key {
+    text: Arc<str>,
+    digest: [u8; 32],
+}
+
+impl Key {
+    pub fn new(text: &str) -> Self {
+        Self { text: text.into(), digest: Sha256::digest(text).into() }
+    }
+
+    pub fn digest(&self) -> [u8; 32] {
+        self.digest
+    }
+
+    pub fn fingerprint(&self) -> String {
+        hex::encode(&self.digest[..4])
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.fingerprint())
+    }
+}
+
+/// What a resolver said of a caller.
+#[derive(Clone)]
+pub enum Resolved {
+    Role(Arc<Role>),
+    Unknown,
+    /// With the reason, which names no key.
+    Failed(Arc<str>),
+}
+
+impl fmt::Debug for Resolved {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("Resolved")
+    }
+}
+
+impl Resolved {
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Role(own), Self::Role(other)) => Arc::ptr_eq(own, other),
+            (Self::Failed(own), Self::Failed(other)) => own == other,
+            (own, other) => matches!((own, other), (Self::Unknown, Self::Unknown)),
+        }
+    }
+}
+
+/// A caller as one policy sees it.
+#[derive(Debug, Default)]
+pub struct Principal {
+    pub claims: Claims,
+    /// The same for all sessions of one caller.
+    pub(crate) id: String,
+    /// For each file, whether its rules apply, and whether a grant lifts its denials.
+    pub(crate) files: Vec<(bool, bool)>,
+    pub(crate) lookup: Option<Key>,
+}
+
+impl Principal {
+    /// What a resolver knows the caller by: its virtual key, or else its role, or else its user.
+    pub fn lookup(&self) -> Option<&str> {
+        self.lookup.as_ref().map(|key| &*key.text)
+    }
+}
+
+impl Server {
+    /// What the operator says of the caller, and the key that the caller showed.
+    pub fn called_by(self, claims: Claims, key: Option<Key>) -> Self {
+        Self { claims, key, principal: Cache::default(), ..self }
+    }
+
+    pub(crate) fn claims(&self) -> &Claims {
+        &self.claims
+    }
+
+    pub fn key(&self) -> Option<&Key> {
+        self.key.as_ref()
+    }
+
+    pub(crate) fn resolved(&self) -> Option<&Resolved> {
+        self.resolved.as_ref()
+    }
+
+    pub(crate) fn resolve(&mut self, resolved: Resolved) {
+        (self.resolved, self.principal) = (Some(resolved), Cache::default());
+    }
+
+    pub(crate) fn has_resolved_role(&self) -> bool {
+        matches!(self.resolved, Some(Resolved::Role(_)))
+    }
+
+    /// `find` is called once for each `serial`.
+    pub(crate) fn principal(
+        &self,
+        serial: u64,
+        find: impl FnOnce() -> Principal,
+    ) -> Arc<Principal> {
+        let mut slot = self.principal.slot();
+        let known = slot.take().filter(|(known, _)| *known == serial);
+        slot.insert(known.unwrap_or_else(|| (serial, find().into()))).1.clone()
+    }
+
+    /// As the last policy that asked saw it.
+    pub(crate) fn latest_principal(&self) -> Arc<Principal> {
+        let known = self.principal.slot().as_ref().map(|(_, principal)| principal.clone());
+        known.unwrap_or_else(|| {
+            Principal { claims: self.claims.clone(), ..Principal::default() }.into()
+        })
+    }
+}
+
+/// The principal under the policy with this serial number.
+#[derive(Debug, Default)]
+pub(super) struct Cache(Mutex<Option<(u64, Arc<Principal>)>>);
+
+impl Cache {
+    pub fn slot(&self) -> MutexGuard<'_, Option<(u64, Arc<Principal>)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Clone for Cache {
+    fn clone(&self) -> Self {
+        Self(Mutex::new(self.slot().clone()))
+    }
+}

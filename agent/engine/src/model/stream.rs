@@ -1,0 +1,321 @@
+//! A streamed reply. Text goes on at once, and a tool call when its choice has finished, since its
+//! name can grow until then.
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+
+use super::{Denial, may_name_a_tool, whole_names};
+use crate::{
+    json::{Document, Fault},
+    mcp::{MAX_MESSAGE_BYTES, Session},
+    policy::Policy,
+    web::sse::{Block, Framer},
+};
+
+/// Past this, what is held goes on if its names are allowed, and those may grow no more.
+const MAX_HELD_BYTES: usize = 4 << 20;
+const MAX_CALLS: usize = 1024;
+const MAX_NAME_BYTES: usize = 1024;
+const CALL_KEYS: [&str; 2] = ["tool_calls", "function_call"];
+
+/// The choice's index, and the call's within it.
+type Slot = (u64, String);
+
+#[derive(Default)]
+struct Name {
+    text: String,
+    pieces: usize,
+    /// Some of the call has gone to the agent.
+    is_released: bool,
+    is_written: bool,
+}
+
+struct Held {
+    choice: u64,
+    /// Its event, if that is this chunk and nothing else.
+    raw: Option<Bytes>,
+    chunk: String,
+}
+
+#[derive(Default)]
+pub struct Guard {
+    framer: Framer,
+    names: BTreeMap<Slot, Name>,
+    held: Vec<Held>,
+    held_bytes: usize,
+    output: Vec<u8>,
+    is_over: bool,
+}
+
+struct Judge<'a> {
+    session: &'a mut Session,
+    policy: &'a Policy,
+    now: SystemTime,
+}
+
+impl Judge<'_> {
+    fn fault(&mut self, why: &str) -> Result<(), Denial> {
+        self.session.judge_model_fault(self.policy, why, self.now)
+    }
+}
+
+impl Guard {
+    /// Takes the stream's next bytes, or `None` at its end. Returns what goes to the agent.
+    pub fn feed(
+        &mut self,
+        session: &mut Session,
+        policy: &Policy,
+        bytes: Option<&[u8]>,
+        now: SystemTime,
+    ) -> Vec<u8> {
+        if !self.is_over
+            && let Err(denial) = self.take(&mut Judge { session, policy, now }, bytes)
+        {
+            self.output.extend(format!("data: {}\n\ndata: [DONE]\n\n", denial.body).into_bytes());
+            (self.is_over, self.held) = (true, Vec::new());
+        }
+        let output = std::mem::take(&mut self.output);
+        if policy.enforces() { output } else { bytes.unwrap_or_default().into() }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.is_over
+    }
+
+    fn take(&mut self, judge: &mut Judge, bytes: Option<&[u8]>) -> Result<(), Denial> {
+        self.framer.push(bytes.unwrap_or_default());
+        while let Some(block) = self.framer.next_block() {
+            self.event(judge, &block)?;
+        }
+        if bytes.is_none() || self.framer.pending().len() > MAX_MESSAGE_BYTES {
+            if bytes.is_some() {
+                judge.fault("an event is over the limit of 64 MiB")?;
+            }
+            let rest = self.framer.rest();
+            self.event(judge, &rest)?;
+            self.release(judge, None)?;
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, judge: &mut Judge, block: &Block) -> Result<(), Denial> {
+        let data = block.data();
+        let raw = if block.is_ambiguous {
+            block.with_data(Some(&data[..]).filter(|data| !data.is_empty()))
+        } else {
+            block.raw.clone()
+        };
+        if data.starts_with(b"[DONE]") {
+            self.release(judge, None)?;
+        }
+        let mut names = Vec::new();
+        let read = Document::parse(&data).and_then(|document| {
+            whole_names(document.root(), &mut names)?;
+            needs_a_look(document.root())
+        });
+        names
+            .iter()
+            .try_for_each(|name| judge.session.judge_model_call(judge.policy, name, judge.now))?;
+        match read.map(|is_needed| is_needed.then(|| serde_json::from_slice(&data))) {
+            Ok(Some(Ok(chunk))) => return self.chunk(judge, chunk, raw),
+            Ok(None) => {}
+            _ if may_name_a_tool(&data) => {
+                judge.fault("an event that may name a tool is malformed or ambiguous")?
+            }
+            _ => {}
+        }
+        self.output.extend_from_slice(&raw);
+        Ok(())
+    }
+
+    /// One with part of a tool call, or the end of a choice.
+    fn chunk(&mut self, judge: &mut Judge, mut chunk: Value, raw: Bytes) -> Result<(), Denial> {
+        let mut choices =
+            if let Value::Array(choices) = chunk["choices"].take() { choices } else { Vec::new() };
+        let with = |choices: &[Value]| {
+            let mut chunk = chunk.clone();
+            chunk["choices"] = choices.into();
+            chunk.to_string()
+        };
+        let (is_alone, mut has_calls, mut finished) = (choices.len() == 1, false, Vec::new());
+        for choice in &mut choices {
+            let index = choice["index"].as_u64().unwrap_or(0);
+            let is_finished = !choice["finish_reason"].is_null();
+            finished.extend(is_finished.then_some(index));
+            let Some(delta) = choice.get_mut("delta").and_then(Value::as_object_mut) else {
+                continue;
+            };
+            let mut calls = Value::Object(
+                CALL_KEYS
+                    .iter()
+                    .filter_map(|key| delta.remove_entry(*key))
+                    .filter(|(_, value)| is_something(value))
+                    .collect(),
+            );
+            if !is_something(&calls) {
+                continue;
+            }
+            has_calls = true;
+            for (slot, piece) in pieces(index, &mut calls) {
+                self.add(judge, slot, piece)?;
+            }
+            let is_pure =
+                is_alone && delta.iter().all(|(key, value)| key == "role" || !is_something(value));
+            if is_pure {
+                delta.extend(calls.as_object().cloned().into_iter().flatten());
+                self.hold(Held {
+                    choice: index,
+                    raw: Some(raw),
+                    chunk: with(std::slice::from_ref(choice)),
+                });
+                return if is_finished || self.held_bytes > MAX_HELD_BYTES {
+                    self.release(judge, is_finished.then_some(index))
+                } else {
+                    Ok(())
+                };
+            }
+            self.hold(Held {
+                choice: index,
+                raw: None,
+                chunk: with(&[json!({"index": index, "delta": calls, "finish_reason": null})]),
+            });
+        }
+        finished.into_iter().try_for_each(|choice| self.release(judge, Some(choice)))?;
+        self.output.extend(if has_calls {
+            format!("data: {}\n\n", with(&choices)).into_bytes()
+        } else {
+            raw.into()
+        });
+        if self.held_bytes > MAX_HELD_BYTES { self.release(judge, None) } else { Ok(()) }
+    }
+
+    fn add(
+        &mut self,
+        judge: &mut Judge,
+        slot: Slot,
+        piece: Option<&mut Value>,
+    ) -> Result<(), Denial> {
+        if self.names.len() >= MAX_CALLS || slot.1.len() > MAX_NAME_BYTES || slot.1.starts_with('?')
+        {
+            return judge.fault("it has too many tool calls, or one with a malformed index");
+        }
+        let name = self.names.entry(slot).or_default();
+        match piece.filter(|piece| is_something(piece)).map(|piece| piece.as_str()) {
+            None => Ok(()),
+            Some(Some(piece))
+                if !name.is_released && name.text.len() + piece.len() <= MAX_NAME_BYTES =>
+            {
+                // Some servers repeat the whole name in each chunk.
+                if name.text != piece {
+                    name.text += piece;
+                }
+                name.pieces += 1;
+                Ok(())
+            }
+            Some(_) => {
+                judge.fault("a tool's name is not text, is too long, or goes on after its call")
+            }
+        }
+    }
+
+    fn hold(&mut self, held: Held) {
+        self.held_bytes += held.chunk.len() + held.raw.as_ref().map_or(0, Bytes::len);
+        self.held.push(held);
+    }
+
+    /// Judges the calls of one choice or of all, and sends them on.
+    fn release(&mut self, judge: &mut Judge, choice: Option<u64>) -> Result<(), Denial> {
+        let is_due = |index: u64| choice.is_none_or(|choice| choice == index);
+        for (_, name) in
+            self.names.iter_mut().filter(|((index, _), name)| is_due(*index) && !name.is_released)
+        {
+            judge.session.judge_model_call(judge.policy, &name.text, judge.now)?;
+            name.is_released = true;
+        }
+        let is_split = self.names.values().any(|name| name.pieces > 1);
+        for Held { choice, raw, chunk } in self.held.extract_if(.., |held| is_due(held.choice)) {
+            self.held_bytes -= chunk.len() + raw.as_ref().map_or(0, Bytes::len);
+            if let Some(raw) = raw.filter(|_| !is_split) {
+                self.output.extend_from_slice(&raw);
+                continue;
+            }
+            // Some clients join the pieces of a name, and some keep the last. So it comes in one.
+            let mut chunk: Value = serde_json::from_str(&chunk).unwrap_or_default();
+            for (slot, piece) in chunk
+                .pointer_mut("/choices/0/delta")
+                .into_iter()
+                .flat_map(|delta| pieces(choice, delta))
+            {
+                if let Some((piece, name)) = piece.zip(self.names.get_mut(&slot)) {
+                    *piece = if std::mem::replace(&mut name.is_written, true) {
+                        Value::Null
+                    } else {
+                        name.text.clone().into()
+                    };
+                }
+            }
+            self.output.extend(format!("data: {chunk}\n\n").into_bytes());
+        }
+        Ok(())
+    }
+}
+
+fn is_something(value: &Value) -> bool {
+    !(value.is_null() || *value == "" || *value == json!([]) || *value == json!({}))
+}
+
+/// It also makes sure that no key on the way to a name has another spelling.
+fn needs_a_look(chunk: crate::json::Value) -> Result<bool, Fault> {
+    let mut is_needed = false;
+    for choice in chunk.get("choices")?.into_iter().flat_map(|choices| choices.items()) {
+        let (calls, legacy) =
+            (choice.path(&["delta", "tool_calls"])?, choice.path(&["delta", "function_call"])?);
+        for call in calls.into_iter().flat_map(|calls| calls.items()) {
+            [&["index"][..], &["function", "name"], &["custom", "name"]]
+                .iter()
+                .try_for_each(|path| call.path(path).map(drop))?;
+        }
+        legacy.map(|call| call.get("name")).transpose()?;
+        let index = choice.get("index")?.filter(|index| !index.is_null());
+        let has_calls = [calls, legacy].iter().flatten().any(|value| !value.is_null());
+        if calls.is_some_and(|calls| !calls.is_array() && !calls.is_null())
+            || (has_calls && index.is_some_and(|index| index.raw().parse::<u64>().is_err()))
+        {
+            return Err(Fault::Protocol("its tool calls are malformed"));
+        }
+        is_needed |=
+            has_calls || choice.get("finish_reason")?.is_some_and(|reason| !reason.is_null());
+    }
+    Ok(is_needed)
+}
+
+/// Each call that a delta has part of, and its piece of the name.
+fn pieces(choice: u64, delta: &mut Value) -> Vec<(Slot, Option<&mut Value>)> {
+    let mut found = Vec::new();
+    for (key, value) in delta.as_object_mut().into_iter().flatten() {
+        match (&**key, value) {
+            ("function_call", call @ Value::Object(_)) => {
+                found.push(((choice, key.clone()), call.get_mut("name")))
+            }
+            ("tool_calls", Value::Array(calls)) => {
+                for call in calls {
+                    // Some servers send each call whole, with an id and no index.
+                    let place = match &call["index"] {
+                        Value::Null => format!("id {}", call["id"]),
+                        index => index.as_u64().map_or("?".into(), |index| index.to_string()),
+                    };
+                    let kinds = call.as_object_mut().into_iter().flatten().filter(|(key, kind)| {
+                        matches!(&***key, "function" | "custom") && kind.is_object()
+                    });
+                    found.extend(kinds.map(|(key, kind)| {
+                        ((choice, format!("{place} {key}")), kind.get_mut("name"))
+                    }));
+                }
+            }
+            _ => {}
+        }
+    }
+    found
+}

@@ -1,0 +1,223 @@
+//! Roles from real Redis, OPA and Vault servers, each with TLS and a credential.
+
+use std::net::{TcpListener, TcpStream};
+
+use rustix::process::Signal;
+
+use super::*;
+
+const READER: &str = r#"{"allowed_tools": ["read_file"]}"#;
+const TIMES: &str = "RBAC_CACHE_TTL_SECONDS=0.2 RBAC_TIMEOUT_SECONDS=2";
+
+struct Service {
+    /// Starts it on `PORT`.
+    line: &'static str,
+    /// `SECRET` is its credential, and `ROOT` a file of certificates.
+    variables: &'static str,
+    /// Gives the key `NAME` the role `ROLE`, and takes it away.
+    set: &'static str,
+    revoke: &'static str,
+}
+
+const REDIS: Service = Service {
+    line: "BIN/redis-server --port 0 --tls-port PORT --bind 127.0.0.1 --tls-cert-file server.pem --tls-key-file server.pem --tls-auth-clients no --requirepass s3cret --save '' --logfile service.log",
+    variables: "REDIS_URL=rediss://:SECRET@localhost:PORT REDIS_CACERT=ROOT",
+    set: "BIN/redis-cli -e --tls --cacert root.pem -p PORT -a s3cret set shield:rbac:NAME ROLE",
+    revoke: "BIN/redis-cli -e --tls --cacert root.pem -p PORT -a s3cret del shield:rbac:NAME",
+};
+
+const OPA: Service = Service {
+    line: "BIN/opa run --server --skip-version-check --log-level error --addr 127.0.0.1:PORT --tls-cert-file server.pem --tls-private-key-file server.pem --authentication token --authorization basic access.rego shield.rego",
+    variables: "OPA_URL=https://localhost:PORT/v1/data/shield/role OPA_TOKEN=SECRET OPA_CACERT=ROOT",
+    set: "curl -sSf --cacert root.pem --oauth2-bearer s3cret -X PUT -d ROLE https://localhost:PORT/v1/data/keys/NAME",
+    revoke: "curl -sSf --cacert root.pem --oauth2-bearer s3cret -X DELETE https://localhost:PORT/v1/data/keys/NAME",
+};
+
+const VAULT: Service = Service {
+    line: "sh -c 'exec BIN/vault server -dev -dev-root-token-id=s3cret -dev-no-store-token -dev-listen-address=127.0.0.1:0 -config=vault.hcl > service.log 2>&1'",
+    variables: "ENABLE_VAULT_SECRETS=true VAULT_ADDR=https://localhost:PORT VAULT_TOKEN=SECRET VAULT_CACERT=ROOT",
+    set: "env VAULT_TOKEN=s3cret BIN/vault kv put -address=https://localhost:PORT -ca-cert=root.pem secret/shield/tenant/NAME policy=ROLE",
+    revoke: "env VAULT_TOKEN=s3cret BIN/vault kv delete -address=https://localhost:PORT -ca-cert=root.pem secret/shield/tenant/NAME",
+};
+
+struct Running {
+    scene: Scene,
+    service: Service,
+    port: u16,
+    talk: Talk,
+}
+
+impl Running {
+    fn start(service: Service) -> Option<Self> {
+        optional(&root().join("target/tools/services/bin"))?;
+        let scene = Scene::new("roles: {}").with_certificates();
+        scene.write("other.pem", &Scene::new("").with_certificates().read("root.pem"));
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        scene.write(
+            "access.rego",
+            "package system.authz\ndefault allow := false\nallow if input.identity == \"s3cret\"\n",
+        );
+        scene.write("shield.rego", "package shield\nrole := data.keys[input.virtual_key]\n");
+        let listener = format!(
+            "address = \"127.0.0.1:{port}\"\ncluster_address = \"127.0.0.1:0\"\ntls_cert_file = \"server.pem\"\ntls_key_file = \"server.pem\""
+        );
+        scene.write("vault.hcl", &format!("listener \"tcp\" {{\n{listener}\n}}\n"));
+        let talk = scene.start(&fill(service.line, port));
+        eventually("the service's port", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+        Some(Self { scene, service, port, talk })
+    }
+
+    fn run(&self, line: &str, name: &str, role: &str) {
+        let line = fill(line, self.port).replace("NAME", name).replace("ROLE", &quote(role));
+        eventually(&line, || self.scene.run(&line).status == 0);
+    }
+
+    fn variables(&self, secret: &str, root: &str) -> String {
+        fill(self.service.variables, self.port)
+            .replace("=SECRET", &format!("={secret}"))
+            .replace(":SECRET", &format!(":{secret}"))
+            .replace("ROOT", root)
+    }
+}
+
+fn fill(line: &str, port: u16) -> String {
+    line.replace("BIN", &tool("services/bin")).replace("PORT", &port.to_string())
+}
+
+fn assert_it_resolves_and_fails_closed(service: Service) {
+    let Some(running) = Running::start(service) else { return };
+    let Running { scene, service, .. } = &running;
+    running.run(service.set, "key-4711", READER);
+    let server = scene.listen("node odd_server.js http");
+    let start = |secret, root| {
+        scene.gateway_with(
+            &format!("{} {TIMES}", running.variables(secret, root)),
+            &format!("--upstream {}", server.url("/mcp")),
+        )
+    };
+    let ask = |gateway: &Listener, key: &str, tool: &str| {
+        post(
+            scene,
+            &gateway.url("/mcp"),
+            &[&format!("authorization: Bearer {key}")],
+            &call(1, tool, json!({})),
+        )
+    };
+    let gateway = start("s3cret", "root.pem");
+    let awaits = |words: &str| {
+        eventually(words, || ask(&gateway, "key-4711", "read_file").to_string().contains(words));
+        let did_run = !scene.ran().is_empty();
+        assert_eq!(
+            code(&ask(&gateway, "key-4711", "read_file")),
+            if words == "done" { 0 } else { -32003 }
+        );
+        assert!(if words == "done" { did_run } else { scene.ran().is_empty() });
+    };
+    awaits("done");
+    for (key, tool) in [
+        ("key-4711", "remove_file"),
+        ("other", "read_file"),
+        ("x/../key-4711", "read_file"),
+        ("key-4711?", "read_file"),
+        ("other", "_FAIL_CLOSED_"),
+    ] {
+        assert_eq!(code(&ask(&gateway, key, tool)), -32003, "{key} {tool}");
+    }
+    for refused in [start("wrong", "root.pem"), start("s3cret", "other.pem")] {
+        assert!(ask(&refused, "key-4711", "read_file").to_string().contains("cannot be looked up"));
+    }
+
+    running.run(service.revoke, "key-4711", "");
+    awaits("has no role");
+    for nonsense in [r#"{"allowed_tools": "read_file"}"#, r#"["read_file"]"#, "true"] {
+        running.run(service.set, "key-4711", READER);
+        awaits("done");
+        running.run(service.set, "key-4711", nonsense);
+        awaits("not a role");
+    }
+    running.run(service.set, "key-4711", READER);
+    awaits("done");
+    signal(running.talk.pid(), Signal::STOP);
+    let hung = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| awaits("no answer came")));
+    signal(running.talk.pid(), Signal::CONT);
+    hung.unwrap();
+    awaits("done");
+
+    // Without a key, it is asked about the role's name. The server gets none of its credentials.
+    running.run(service.set, "analyst", READER);
+    let prefix = format!("env {} {TIMES} mcpward", running.variables("s3cret", "root.pem"));
+    let mut talk = scene
+        .start(&format!(
+            "{prefix} proxy policy {STATE} --role analyst -- sh -c 'env > seen; exec {BARE}'"
+        ))
+        .initialized();
+    eventually("the role", || code(&talk.ask(&call(1, "read_file", json!({})))) == 0);
+    assert_eq!(code(&talk.ask(&call(1, "remove_file", json!({})))), -32003);
+    assert!(scene.read("seen").contains("PATH") && !scene.read("seen").contains("s3cret"));
+    scene.write("request.json", &call(1, "read_file", json!({})));
+    scene.run(&format!("{prefix} check policy request.json --role analyst")).success();
+
+    signal(running.talk.pid(), Signal::KILL);
+    awaits("cannot be looked up");
+    let said = scene.read("events.jsonl") + &gateway.talk.stderr();
+    assert!(!said.contains("key-4711") && !said.contains("s3cret"));
+}
+
+#[test]
+fn redis() {
+    assert_it_resolves_and_fails_closed(REDIS);
+}
+
+#[test]
+fn opa() {
+    assert_it_resolves_and_fails_closed(OPA);
+}
+
+#[test]
+fn vault() {
+    assert_it_resolves_and_fails_closed(VAULT);
+}
+
+#[test]
+fn an_answer_that_is_not_json_or_is_huge_gives_no_role() {
+    let scene = Scene::new("{}");
+    let service = scene.listen("python recorder.py");
+    scene.write("request.json", &call(1, "read_file", json!({})));
+    let padded = |size| format!("{{\"result\": {READER}}}{}", " ".repeat(size));
+    for (answer, words) in
+        [(padded(9), "method"), ("<html>".into(), "not JSON"), (padded(2 << 20), "over the limit")]
+    {
+        scene.write("answer", &answer);
+        let line = format!(
+            "env OPA_URL={} RBAC_TIMEOUT_SECONDS=30 mcpward check policy request.json --role a",
+            service.url("/")
+        );
+        assert!(scene.run(&line).stdout.contains(words), "{words}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn under_exec_it_is_asked_about_the_user() {
+    let Some(running) = Running::start(REDIS) else { return };
+    running.run(REDIS.set, "nobody", READER);
+    let scene = &running.scene;
+    for (flags, refusal) in [("", -32003), ("--observe", 0)] {
+        scene.write("events.jsonl", "");
+        let line = format!(
+            "env {} {TIMES} {}",
+            running.variables("s3cret", "root.pem"),
+            exec(&format!("{flags} --user nobody {BARE}"))
+        );
+        let mut talk = scene.start(&line).initialized();
+        let replies = ["read_file", "remove_file"].map(|tool| talk.ask(&call(1, tool, json!({}))));
+        assert_eq!(replies.each_ref().map(code), [0, refusal], "{replies:?}");
+        talk.finish();
+        let reported: Vec<_> = scene
+            .violations()
+            .iter()
+            .map(|event| event["attributes"]["violation.content"].clone())
+            .collect();
+        assert_eq!(reported, ["remove_file"]);
+    }
+}
