@@ -1,6 +1,7 @@
 //! `cargo xtask bench`. Every route is measured in turn within each round, so a change in the
 //! machine's load reaches them all.
 
+mod guard;
 mod http;
 mod rules;
 mod stdio;
@@ -32,6 +33,7 @@ fn main() -> Result<()> {
     env::set_current_dir(&scratch)?;
     fs::write("policy.yaml", POLICY)?;
     rules::measure()?;
+    guard::measure()?;
     stdio::measure()?;
     store::measure()?;
     http::measure(&env::args().nth(1).unwrap_or_default())

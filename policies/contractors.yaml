@@ -9,5 +9,5 @@ server:
 
 grants:
   - audience: [{user: migration}]
-    until: 2030-01-31
+    until: "2030-01-31"
     reason: moving the archive

@@ -4,7 +4,6 @@ use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use mcpward_engine::{identity::Identity, policy::Options, web::Location};
-use rustix::process::Signal;
 use rustls::{
     ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
@@ -53,12 +52,7 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
         .transpose()?;
     raise_open_files();
     let stop = Arc::new(Notify::new());
-    let stopping = stop.clone();
-    Signals::catch()?.spawn(move |caught| {
-        if matches!(caught.signal, Signal::INT | Signal::TERM | Signal::QUIT) {
-            stopping.notify_one();
-        }
-    })?;
+    Signals::catch()?.notify_to_stop(stop.clone())?;
     let (hub, _trail) = state.start_hub(&sources, rules)?;
     let reloading = hub.clone();
     watcher.spawn(move |sources| {
@@ -74,10 +68,7 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
-        let addresses: Vec<_> = tokio::net::lookup_host(&options.listen)
-            .await
-            .map_err(|error| Invalid(format!("--listen needs an address and a port: {error}")))?
-            .collect();
+        let addresses = addresses(&options.listen).await?;
         let listener = TcpListener::bind(&addresses[..])
             .await
             .with_context(|| format!("cannot listen on {}", options.listen))?;
@@ -100,6 +91,13 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
     door.web.close();
     runtime.shutdown_background();
     Ok(())
+}
+
+pub async fn addresses(listen: &str) -> Result<Vec<SocketAddr>, Invalid> {
+    let found = tokio::net::lookup_host(listen).await;
+    found
+        .map(Iterator::collect)
+        .map_err(|error| Invalid(format!("--listen needs an address and a port: {error}")))
 }
 
 async fn accept(listener: TcpListener, door: &Arc<Door>) {

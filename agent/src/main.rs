@@ -1,5 +1,6 @@
 //! The `mcpward` binary. docs/architecture.md says how its parts fit together.
 
+mod api;
 mod ca;
 mod cli;
 mod control;

@@ -148,6 +148,25 @@ fn two_identical_calls_need_two_approvals() {
 }
 
 #[test]
+fn at_the_gateway_it_is_bound_to_the_credential_and_not_spent_on_a_rate_limit() {
+    let scene = Scene::new(
+        "approvals: {timeout: 0}\nconnectors: [{id: mcp, actions: {write_file: {effect: require_approval, limits: {calls_per_hour: 1}}}}]",
+    );
+    let server = scene.listen("node odd_server.js http");
+    let gateway = scene.gateway(&format!("--upstream {}", server.url("/mcp")));
+    let ask = |token: &str| {
+        post(
+            &scene,
+            &gateway.url("/mcp"),
+            &[&format!("authorization: Bearer {token}")],
+            &write(1, "x"),
+        )
+    };
+    settle(&scene, "approve", &ask("one")["error"]["data"]["approval_id"]).success();
+    assert_eq!(["two", "one", "one"].map(|token| code(&ask(token))), [-32001, 0, -32000]);
+}
+
+#[test]
 fn a_request_and_an_approval_expire() {
     let scene = scene("timeout: 0, expires: 3s");
     let mut talk = proxied(&scene, "");

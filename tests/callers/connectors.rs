@@ -170,6 +170,22 @@ fn a_secret_denies_the_call_and_is_repeated_nowhere() {
 }
 
 #[test]
+fn a_condition_that_cannot_mean_what_it_says_gets_a_warning() {
+    for when in [
+        "user.role: [a, b]",
+        "user.role_in: 'a, b'",
+        "tool.name: t",
+        "arguments.p_contains: rm",
+        "arguments.p_not_glob: '*.env'",
+    ] {
+        let scene = Scene::new(&format!(
+            "connectors: [{{id: a, actions: {{t: {{effect: deny, when: {{{when}}}}}}}}}]"
+        ));
+        assert!(scene.run("mcpward policy validate policy").stderr.contains("a.t: `"), "{when}");
+    }
+}
+
+#[test]
 fn observing_changes_no_call_and_reports_each_rule() {
     let scene = Scene::new("connectors: [{id: mcp, actions: {write: {effect: require_approval}}}]");
     let mut talk = proxied(&scene, "--observe");

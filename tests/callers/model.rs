@@ -10,7 +10,7 @@ fn turns(policy: &str, turns: Value) -> (Scene, Vec<Value>) {
     let model = scene.listen("python model_server.py");
     let gateway = scene.gateway_with(
         "MCPWARD_UPSTREAM_AUTHORIZATION='Bearer real'",
-        &format!("--upstream {}", model.url("")),
+        &format!("--upstream {}", model.url("/v1/chat/completions")),
     );
     let replies = scene
         .run(&format!(
@@ -19,7 +19,14 @@ fn turns(policy: &str, turns: Value) -> (Scene, Vec<Value>) {
             quote(&turns.to_string())
         ))
         .json_lines();
-    assert!(scene.run(&curl(&gateway.url("/v1/files"), "{}")).success().contains("no role"));
+    for flags in ["", "-X DELETE -H mcp-session-id:a"] {
+        assert!(
+            scene
+                .run(&format!("{} {flags}", curl(&gateway.url("/v1/files"), "{}")))
+                .success()
+                .contains("no role")
+        );
+    }
     (scene, replies)
 }
 

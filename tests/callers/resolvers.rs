@@ -184,9 +184,15 @@ fn an_answer_that_is_not_json_or_is_huge_gives_no_role() {
     let service = scene.listen("python recorder.py");
     scene.write("request.json", &call(1, "read_file", json!({})));
     let padded = |size| format!("{{\"result\": {READER}}}{}", " ".repeat(size));
-    for (answer, words) in
-        [(padded(9), "method"), ("<html>".into(), "not JSON"), (padded(2 << 20), "over the limit")]
-    {
+    for (answer, words) in [
+        (padded(9), "method"),
+        ("<html>".into(), "not JSON"),
+        (padded(2 << 20), "over the limit"),
+        (
+            r#"{"result": {"allowed_tools": ["*"], "blocked_tool": ["read_file"]}}"#.into(),
+            "misspelt",
+        ),
+    ] {
         scene.write("answer", &answer);
         let line = format!(
             "env OPA_URL={} RBAC_TIMEOUT_SECONDS=30 mcpward check policy request.json --role a",

@@ -12,10 +12,10 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    checks::Violation,
+    checks::{Effect, Violation},
     detect::mask,
     identity::{Server, base_name},
-    mcp::{Activity, Cancellations, Kind, Peer},
+    mcp::{Activity, Cancellations, Kind, Peer, ToolNotes},
     meters::Meters,
     pins::Pins,
     web::Transport,
@@ -27,6 +27,7 @@ pub struct Shared {
     next_id: AtomicU64,
     pub pins: Pins,
     pub(crate) meters: Meters,
+    pub(crate) notes: ToolNotes,
     pub(crate) cancellations: Cancellations,
     records_content: bool,
 }
@@ -347,6 +348,16 @@ impl Record {
                         .then(|| if violation.redacts() { "redact" } else { "block" }),
                 );
                 self.set("policy.check", finding.check);
+                if let Effect::Refuse(answer) | Effect::Advise(answer) | Effect::Redact(_, answer) =
+                    &finding.effect
+                    && answer.data.get("original_action").is_some()
+                {
+                    for key in
+                        ["action", "original_action", "mode", "reason", "policy_id", "severity"]
+                    {
+                        self.set(key, answer.data[key].clone());
+                    }
+                }
                 self.set("policy.file", violation.file.as_deref());
                 self.set(
                     "violation.reason",

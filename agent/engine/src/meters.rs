@@ -39,13 +39,14 @@ impl<T: Default> Table<T> {
 }
 
 impl Meters {
-    /// Counts a call, unless that would make more than a rate allows in any window of its length.
+    /// Counts a call that `is_made`, unless that would make more than a rate allows in any window of its length.
     /// The error is the time until it would not.
     pub(crate) fn count(
         &self,
         key: impl Hash,
         rates: &[(usize, Duration)],
         now: SystemTime,
+        is_made: bool,
     ) -> Result<(), Duration> {
         let mut table = self.calls.lock().unwrap_or_else(PoisonError::into_inner);
         let (times, until) = table.entry(self.hasher.hash_one(key), now).ok_or(WHEN_FULL)?;
@@ -61,7 +62,7 @@ impl Meters {
         if let Some(wait) = rates.iter().filter_map(wait).max() {
             return Err(wait);
         }
-        times.push_back(now);
+        times.extend(is_made.then_some(now));
         *until = now + longest;
         Ok(())
     }
@@ -116,7 +117,7 @@ mod tests {
             for gap in gaps {
                 now += gap;
                 let has_room = rates.iter().all(|(calls, window)| passed.iter().filter(|time| now - **time < *window).count() < *calls);
-                let counted = meters.count("a", &rates.map(|(calls, window)| (calls, Duration::from_secs(window))), at(now));
+                let counted = meters.count("a", &rates.map(|(calls, window)| (calls, Duration::from_secs(window))), at(now), true);
                 prop_assert_eq!(counted.is_ok(), has_room);
                 passed.extend(has_room.then_some(now));
             }

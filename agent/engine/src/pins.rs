@@ -156,7 +156,7 @@ impl Pin {
         lines.sort_by_cached_key(|line| line[2..].split(": ").next().map(str::to_owned));
         Some(match lines.is_empty() {
             true => {
-                "the change is in order or spacing, or in text that is masked or too long to keep"
+                "it has changed where this diff cannot show it: in order or spacing, in a secret, or in text too long to keep. Read the server's own list"
                     .into()
             }
             false => lines.join("\n"),
@@ -199,7 +199,8 @@ fn readable(tool: &Value) -> String {
                 items.iter().for_each(|item| add(text, path, item))
             }
             Value::String(words) => {
-                let words = mask::whole(&words[..words.floor_char_boundary(MAX_TEXT_BYTES)]);
+                // Wider masking would let a server hide its change from the person who accepts it.
+                let words = mask::secrets(&words[..words.floor_char_boundary(MAX_TEXT_BYTES)]);
                 sentences(&words).for_each(|sentence| line(text, path, sentence))
             }
             other => line(text, path, &other.to_string()),

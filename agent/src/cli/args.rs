@@ -92,6 +92,21 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
     },
+    /// Answer /v1/decide, /v1/redact and /v1/scan over HTTP (needs no privilege)
+    ///
+    /// /openapi.json describes the routes.
+    #[command(after_help = "Example:\n  mcpward api --listen 127.0.0.1:8000")]
+    Api {
+        /// The address and port to listen on. Any but a loopback one needs --keys
+        #[arg(long, value_name = "ADDR")]
+        listen: String,
+        /// The SHA-256 of each bearer key, as {"keys": [{"hash": "…"}]}
+        #[arg(long, value_name = "FILE")]
+        keys: Option<PathBuf>,
+        /// Judge every request by this file's content guard, and let none choose another
+        #[arg(long, value_name = "FILE")]
+        policy: Option<PathBuf>,
+    },
     /// Manage the certificate authority that lets the agent read HTTPS
     Ca {
         #[command(subcommand)]

@@ -79,6 +79,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Gateway { policy, gateway, common } => {
             crate::gateway::run(&policy, &gateway, common.observe, &common.state())?
         }
+        Command::Api { listen, keys, policy } => crate::api::run(&listen, keys, policy)?,
         Command::Ca { command, state_dir, root } => {
             ca::run(command, &crate::state::State::new(state_dir, None), &root)?
         }

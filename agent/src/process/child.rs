@@ -58,6 +58,15 @@ pub struct Caught {
 }
 
 impl Signals {
+    /// For a service, which the signals that ask for an end stop.
+    pub fn notify_to_stop(self, stop: std::sync::Arc<tokio::sync::Notify>) -> io::Result<()> {
+        self.spawn(move |caught| {
+            if [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT].contains(&caught.signal.as_raw()) {
+                stop.notify_one();
+            }
+        })
+    }
+
     /// Call this before any thread starts, since each inherits the mask.
     pub fn catch() -> io::Result<Self> {
         use Signal::*;

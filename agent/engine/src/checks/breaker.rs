@@ -24,7 +24,7 @@ impl Check for Breaker {
     fn inspect(&self, subject: &Subject, server: &Server) -> Option<Finding> {
         let (caller, lanes, digest, meters, now) = match *subject {
             Subject::Admission { call, meters, now } => {
-                (call.caller, [None, None], call.digest(true), meters, now)
+                (call.caller, [call.credential.as_deref(), None], call.digest(true), meters, now)
             }
             Subject::Turn { caller, session, digest, meters, now } => {
                 (caller, [None, session], digest, meters, now)

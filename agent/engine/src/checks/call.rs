@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use crate::{identity::Principal, json::Value};
+use crate::{identity::Principal, json::Value, mcp::Notes};
 
 pub(crate) struct ToolCall<'a> {
     pub name: &'a str,
@@ -10,6 +10,9 @@ pub(crate) struct ToolCall<'a> {
     pub params: Option<Value<'a>>,
     pub id: Option<Value<'a>>,
     pub caller: &'a Principal,
+    /// At the gateway, a digest of `Authorization`, which tells apart the users behind one address.
+    pub credential: Option<String>,
+    pub notes: Notes,
     /// It is from the recorded history, which does not have its arguments.
     pub is_recalled: bool,
 }

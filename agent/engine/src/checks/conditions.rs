@@ -6,6 +6,13 @@ use globset::{GlobBuilder, GlobSet};
 use regex::RegexSet;
 use serde_json::Value;
 
+use crate::detect::paths::Path;
+
+const FIXED: [&str; 5] =
+    ["agent.id", "tool.connector", "tool.action", "tool.risk", "tool.side_effect"];
+/// What people take for operators.
+const NO_OPERATORS: [&str; 9] =
+    ["_gt", "_lt", "_ne", "_not", "_contains", "_regex", "_match", "_startswith", "_endswith"];
 const ROOTS: [&str; 5] = ["user", "agent", "tool", "arguments", "request"];
 
 /// Where a server could read a value either way, the stricter outcome applies.
@@ -95,10 +102,26 @@ impl Condition {
             Test::Senseless => Some(
                 "starts with none of user., agent., tool., arguments. and request., so the stricter outcome applies",
             ),
-            _ if suffix.is_empty()
-                && ["_gt", "_lt", "_ne", "_not"].iter().any(|end| key.ends_with(end)) =>
+            _ if suffix.is_empty() && NO_OPERATORS.iter().any(|end| key.ends_with(end))
+                || path.ends_with("_not") =>
             {
-                Some("has no operator, and is compared with a field of that whole name")
+                Some("has no operator that exists, and is compared with a field of that whole name")
+            }
+            _ if suffix.is_empty() && operand.is_array() && !path.starts_with("arguments.") => {
+                Some("is compared with the whole list; for any of its members, add `_in`")
+            }
+            _ if suffix.ends_with("_in")
+                && operand.as_str().is_some_and(|text| text.contains(',')) =>
+            {
+                Some("has one text with a comma; write a list as [a, b]")
+            }
+            _ if path.starts_with(['t', 'a'])
+                && !path.starts_with("arguments.")
+                && !FIXED.contains(&path) =>
+            {
+                Some(
+                    "is none of agent.id, tool.connector, tool.action, tool.risk and tool.side_effect, so it is null",
+                )
             }
             _ => None,
         };
@@ -132,9 +155,11 @@ impl Condition {
                 })
             }
             Test::Within(folders) => each_text(value, &|text| match Path::of(text) {
-                Some(path) => {
-                    folders.iter().map(|folder| path.within(folder)).max().unwrap_or(Truth::No)
-                }
+                Some(path) => folders
+                    .iter()
+                    .map(|folder| path.within(folder).map_or(Truth::Doubtful, Truth::from))
+                    .max()
+                    .unwrap_or(Truth::No),
                 None => Truth::Doubtful,
             }),
             Test::Senseless => Truth::Doubtful,
@@ -187,57 +212,6 @@ fn each_text(value: &Value, test: &dyn Fn(&str) -> Truth) -> Truth {
             all.reduce(|a, b| if a == b { a } else { Truth::Doubtful }).unwrap_or(Truth::No)
         }
         _ => Truth::Doubtful,
-    }
-}
-
-/// A path with `.` and `..` resolved.
-struct Path {
-    is_absolute: bool,
-    segments: Vec<String>,
-    /// It had a `..`, which leads elsewhere after a symbolic link.
-    climbs: bool,
-}
-
-impl Path {
-    /// `None` if a server could expand or decode it to somewhere else.
-    fn of(text: &str) -> Option<Self> {
-        let text =
-            text.strip_prefix("file://").filter(|rest| rest.starts_with('/')).unwrap_or(text);
-        let lower = text.to_ascii_lowercase();
-        let is_coded = ["%2e", "%2f", "%5c", "%25", "%00", "://", "${", "$("]
-            .iter()
-            .any(|code| lower.contains(code));
-        if is_coded
-            || text.contains(['\0', '\\', '\n', '\r'])
-            || text.starts_with(['~', '$'])
-            || text.trim() != text
-        {
-            return None;
-        }
-        let mut path =
-            Self { is_absolute: text.starts_with('/'), segments: Vec::new(), climbs: false };
-        for segment in text.split('/').filter(|segment| !matches!(*segment, "" | ".")) {
-            path.climbs |= segment == "..";
-            match segment {
-                ".." if path.segments.pop().is_none() && !path.is_absolute => return None,
-                ".." => {}
-                _ => path.segments.push(segment.into()),
-            }
-        }
-        Some(path)
-    }
-
-    fn text(&self) -> String {
-        format!("{}{}", if self.is_absolute { "/" } else { "" }, self.segments.join("/"))
-    }
-
-    fn within(&self, folder: &Self) -> Truth {
-        // Only the server knows where a relative path starts.
-        if self.is_absolute != folder.is_absolute {
-            Truth::Doubtful
-        } else {
-            self.segments.starts_with(&folder.segments).into()
-        }
     }
 }
 

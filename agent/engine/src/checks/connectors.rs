@@ -276,11 +276,16 @@ impl Check for Connectors {
     fn inspect(&self, subject: &Subject, server: &Server) -> Option<Finding> {
         match subject {
             Subject::Call(call) => self.decide(&self.case(call, server, call.caller)),
-            Subject::Admission { call, meters, now } => {
+            Subject::Admission { call, meters, now } | Subject::Trial { call, meters, now } => {
                 let case = self.case(call, server, call.caller);
                 let rates = &case.action.filter(|action| !action.rates.is_empty())?.rates;
                 let wait = meters
-                    .count((&self.file, case.connector, case.name, &call.caller.id), rates, *now)
+                    .count(
+                        (&self.file, case.connector, case.name, &call.caller.id),
+                        rates,
+                        *now,
+                        matches!(subject, Subject::Admission { .. }),
+                    )
                     .err()?;
                 Some(case.finding(&TOO_OFTEN, "it has been called too often".into(), Some(wait)))
             }

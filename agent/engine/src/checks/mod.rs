@@ -7,12 +7,14 @@ mod conditions;
 mod connectors;
 mod content;
 mod deny_lists;
+mod guarding;
 mod names;
 mod patterns;
 mod pinning;
 mod redaction;
 mod remote;
 mod roles;
+mod scan;
 mod size;
 mod stdio;
 
@@ -25,18 +27,22 @@ pub(crate) use conditions::Condition;
 pub(crate) use connectors::{Action, Connectors};
 pub(crate) use content::{Content, Flow};
 pub(crate) use deny_lists::DenyLists;
+pub(crate) use guarding::{Guarding, ResultRedaction};
+pub(crate) use names::NameSet;
 pub(crate) use patterns::Patterns;
 pub(crate) use pinning::Pinning;
 pub(crate) use redaction::Redaction;
 pub(crate) use remote::{Authentication, Shadow, Transports, UnknownHosts};
 pub use roles::Role;
 pub(crate) use roles::{Egress, Roles};
+pub(crate) use scan::{Scan, ScanAction, Silence};
 pub(crate) use size::Size;
 pub(crate) use stdio::{Matcher, Stdio};
 
 use crate::{
-    detect::sensitive::Rewrite,
+    detect::{injection, pii::Kinds, sensitive::Rewrite},
     identity::{Principal, Server},
+    json::Value,
     mcp::{Kind, Peer},
     meters::Meters,
     policy::OnViolation,
@@ -86,6 +92,23 @@ pub(crate) enum Subject<'a> {
         index: Option<usize>,
     },
     Text(Content<'a>),
+    /// A result, and its tool if that is known.
+    Result {
+        value: Value<'a>,
+        tool: Option<&'a str>,
+    },
+    /// Asks whether this tool's results would be redacted.
+    OutputSchema {
+        tool: &'a str,
+    },
+    /// Part of a result that has injection patterns. `name` is its tool, prompt or resource.
+    Scanned {
+        found: injection::Patterns,
+        name: &'a str,
+        location: &'a str,
+        index: usize,
+        is_definition: bool,
+    },
     Call(&'a ToolCall<'a>),
     /// A call that every other rule allows, and that is therefore counted.
     Admission {
@@ -95,6 +118,14 @@ pub(crate) enum Subject<'a> {
     },
     /// A call that is about to go to its server.
     Outgoing(&'a ToolCall<'a>),
+    /// A request for something that no list names.
+    Caller,
+    /// A call that is about to wait for a person, whose time a rate limit would waste.
+    Trial {
+        call: &'a ToolCall<'a>,
+        meters: &'a Meters,
+        now: SystemTime,
+    },
     /// A request to a model. `session` is the caller's own name for its conversation.
     Turn {
         caller: &'a Principal,
@@ -137,6 +168,10 @@ pub(crate) enum Effect {
     /// Wait for a person. Without their consent, this is the error.
     Hold(Box<Answer>),
     Rewrite(Vec<Rewrite>),
+    /// Take these kinds out of a result.
+    Redact(Kinds, Box<Answer>),
+    /// Only an event, with the content guard's decision.
+    Advise(Box<Answer>),
     /// Take the items with these indices out of the listing.
     Remove(Vec<usize>),
     /// Never more than an event.
@@ -192,7 +227,7 @@ pub(crate) struct Violation {
 
 impl Violation {
     pub fn redacts(&self) -> bool {
-        self.enforced && matches!(self.finding.effect, Effect::Rewrite(_))
+        self.enforced && matches!(self.finding.effect, Effect::Rewrite(_) | Effect::Redact(..))
     }
 
     /// Whether it keeps a message, or an item of one, from its peer.

@@ -24,7 +24,11 @@ impl Check for Pinning {
             reason: "this tool has changed since it was pinned, and awaits `mcpward pins accept`"
                 .into(),
             location: index.map_or("message.params.name", |_| "tools.response").into(),
-            content: format!("{shown}{}", if shown.len() < diff.len() { "…" } else { "" }),
+            content: format!(
+                "{}{}",
+                mask::whole(shown),
+                if shown.len() < diff.len() { "…" } else { "" }
+            ),
             effect: index.map_or(Effect::Block, |index| Effect::Remove(vec![index])),
         })
     }

@@ -1,9 +1,10 @@
 //! Takes personal data, health data and secrets out of a call's arguments.
 
-use std::collections::BTreeSet;
-
 use super::{Check, Effect, Finding, Subject};
-use crate::{detect::sensitive, identity::Server};
+use crate::{
+    detect::sensitive::{self, Redactor},
+    identity::Server,
+};
 
 pub(crate) struct Redaction;
 
@@ -12,11 +13,9 @@ impl Check for Redaction {
         let Subject::Outgoing(call) = subject else {
             return None;
         };
-        let rewrites = sensitive::redact(call.arguments?);
-        let kinds: BTreeSet<_> =
-            rewrites.iter().flat_map(|rewrite| &rewrite.kinds).map(|kind| kind.label()).collect();
-        let kinds = Some(kinds.into_iter().collect::<Vec<_>>().join(", "))
-            .filter(|kinds| !kinds.is_empty())?;
+        let rewrites = Some(Redactor::CONNECTORS.redact(call.arguments?))
+            .filter(|rewrites| !rewrites.is_empty())?;
+        let kinds = sensitive::kinds_of(&rewrites).words();
         Some(Finding {
             check: "redact_sensitive_arguments",
             title: "Sensitive data in tool arguments".into(),

@@ -227,7 +227,7 @@ impl Check for Roles {
                     mask::text(&place.host),
                 ))
             }
-            Subject::Turn { .. } => Some(forbidden(
+            Subject::Turn { .. } | Subject::Caller => Some(forbidden(
                 "No active role.",
                 self.role(server).err()?,
                 "message".into(),

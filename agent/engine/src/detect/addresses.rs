@@ -9,13 +9,14 @@ use ipnet::IpNet;
 use regex::Regex;
 use url::Url;
 
-use super::fixed;
+use super::{fixed, paths::last_word};
 use crate::{json::Value, web::Location};
 
 /// More than a host and its credentials ever take.
 const MAX_AUTHORITY_BYTES: usize = 2048;
 /// Under these keys, a host needs no scheme.
-const KEYS: [&str; 8] = ["url", "uri", "urls", "host", "hostname", "endpoint", "href", "domain"];
+const KEYS: [&str; 10] =
+    ["hosts", "ip", "webhook", "url", "urls", "host", "hostname", "endpoint", "href", "domain"];
 /// In other schemes the host is a name of the server's own, unless it is an address.
 const SCHEMES: [&str; 20] = [
     "http",
@@ -73,6 +74,31 @@ pub(crate) fn is_private(host: &str) -> bool {
     }
 }
 
+pub(super) fn is_a_recipient_key(key: &str) -> bool {
+    ["to", "cc", "bcc", "recipient", "recipients"]
+        .iter()
+        .any(|known| key.eq_ignore_ascii_case(known))
+}
+
+/// Calls `visit` with the domain of each recipient of mail, at any depth.
+pub(crate) fn recipients(value: Value, visit: &mut dyn FnMut(&str)) {
+    fn walk(value: Value, is_recipient: bool, visit: &mut dyn FnMut(&str)) {
+        for rest in value
+            .as_str()
+            .filter(|_| is_recipient)
+            .into_iter()
+            .flat_map(|text| text.split('@').skip(1))
+        {
+            visit(rest.split([' ', ',', ';', '>', '"', ')', '\n']).next().unwrap_or(rest));
+        }
+        value.items().for_each(|item| walk(item, is_recipient, visit));
+        value
+            .entries()
+            .for_each(|(key, member)| walk(member, is_recipient || is_a_recipient_key(key), visit));
+    }
+    walk(value, false, visit);
+}
+
 /// The first address that `is_wanted`, in any string or key at any depth.
 pub(crate) fn find(value: Value, is_wanted: &dyn Fn(&Location) -> bool) -> Option<Location> {
     walk(value, false, is_wanted)
@@ -83,9 +109,7 @@ fn walk(value: Value, is_address: bool, is_wanted: &dyn Fn(&Location) -> bool) -
         return in_text(text, is_address).find(is_wanted);
     }
     let member = |(key, member): (&str, Value)| {
-        let last = key.rsplit(['_', '-']).next().unwrap_or(key);
-        let is_address =
-            KEYS.iter().any(|known| last.eq_ignore_ascii_case(known)) || key.ends_with("Url");
+        let is_address = KEYS.contains(&&*last_word(key));
         in_text(key, false).find(is_wanted).or_else(|| walk(member, is_address, is_wanted))
     };
     value
@@ -109,6 +133,8 @@ fn in_text(text: &str, is_address: bool) -> impl Iterator<Item = Location> {
         is_address
             && !head.contains("://")
             && !start.starts_with('.')
+            // As `about:blank` has a scheme, and no port.
+            && start.split_once(':').is_none_or(|(name, rest)| name.contains(['.', '[']) || rest.contains('@') && !name.eq_ignore_ascii_case("mailto") || rest.parse::<u32>().is_ok() || ip(start).is_some())
             && (start.contains(['.', ':'])
                 || *start == "localhost"
                 || start.len() >= 8 && start.parse::<u32>().is_ok())
@@ -135,6 +161,15 @@ fn place(scheme: &str, authority: &str) -> Option<Location> {
     };
     // A zone or a bad port stops the URL parser, and not every other.
     let host = authority.rsplit('@').next()?;
+    // A program's variable, as in `https://{host}/`.
+    let name = host.split(':').next()?.trim_start_matches(['$', '{']).trim_end_matches('}');
+    if host.starts_with(['$', '{'])
+        && name.starts_with(char::is_alphabetic)
+        && !name.contains(['.', ','])
+        && !name.eq_ignore_ascii_case("localhost")
+    {
+        return None;
+    }
     let lenient = || match host.strip_prefix('[') {
         Some(inside) => parse(&format!("[{}]", inside.split(['%', ']']).next()?)),
         None => {
@@ -198,8 +233,14 @@ mod tests {
             "file:///etc/hosts",
             "use http: it is plain",
             "s3://bucket/a",
+            "f'https://{host}:{port}/x'",
         ] {
-            assert!(!names_a_private_address(json!({"a": text, "url": "./page.html"})), "{text}");
+            assert!(
+                !names_a_private_address(
+                    json!({"a": text, "url": ["./page.html", "about:blank", "mailto:bob", "file:/tmp/x"], "uri": "urn:isbn:1"})
+                ),
+                "{text}"
+            );
         }
     }
 }

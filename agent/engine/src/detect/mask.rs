@@ -6,7 +6,7 @@ use std::{ops::Range, sync::LazyLock};
 
 use regex::Regex;
 
-use super::{fixed, sensitive};
+use super::fixed;
 
 const MASK: &str = "[REDACTED]";
 /// The most characters of anyone's text in one field of an event.
@@ -22,10 +22,10 @@ const SECRET_NAME: &str = r"(?i:pass(?:word|wd|phrase)?|pwd|secrets?|tokens?|cre
 static SECRETS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     let value = r#"(?:"([^"]+)|'([^']+)|([^\s"'&,;]+))"#;
     [
-        sensitive::PRIVATE_KEY,
+        r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY.*?(?:-----END [A-Z ]*-----|$))",
         r"\b((?:[sprw]k|gh[pousr]|github_pat|glpat|xox[a-z]|xapp|hf|npm|pypi|whsec|shpat|sbp|ntn|tvly|lin_api|dop_v1)[-_][\w-]{12,})",
-        sensitive::CLOUD_KEY,
-        sensitive::JWT,
+        r"\b((?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w.-]{20,}|SG\.[\w.-]{30,})",
+        r"\b(eyJ[\w-]{5,}\.[\w-]{5,}\.[\w-]*)",
         r"\b(?i:bearer|basic)\s+([\w.~+/=-]{8,})",
         r"\b(?i:api|secret|token)_([A-Za-z0-9]{16,})",
         r"://([^\s/:]+:[^\s\d/]\S*|[^\s/]+)@",
@@ -46,8 +46,8 @@ static RANDOM: LazyLock<Regex> = LazyLock::new(|| fixed(r"([A-Za-z0-9+/_-]{24,}=
 
 static PERSONAL: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     [
-        sensitive::EMAIL,
-        sensitive::SSN,
+        r"([A-Za-z0-9._%+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*\.[A-Za-z]{2,})",
+        r"(?-u:\b)([0-9]{3}-[0-9]{2}-[0-9]{4})(?-u:\b)",
         r"(?-u:\b)([2-6][0-9]{3}(?:[ -]?[0-9]){9,15})(?-u:\b)",
         r"(?-u:\b)([A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){3,7}(?: ?[A-Z0-9]{1,3})?)(?-u:\b)",
         r"(\+[0-9](?:[ ().-]{0,2}[0-9]){7,14}|(?:\([0-9]{3}\) ?|(?-u:\b)[0-9]{3}[.-])[0-9]{3}[.-][0-9]{4}(?-u:\b))",
@@ -108,9 +108,27 @@ pub(crate) fn json(value: &mut serde_json::Value, is_secret: bool) -> bool {
             let masked = if is_secret { MASK.into() } else { whole(text) };
             std::mem::replace(text, masked) != *text
         }
+        // They may be a command's arguments.
+        Value::Array(items) if !is_secret && items.iter().all(Value::is_string) => {
+            let words: Vec<_> = items.iter().filter_map(Value::as_str).map(String::from).collect();
+            std::mem::replace(
+                items,
+                mask_arguments(&words, whole).into_iter().map(Value::from).collect(),
+            ) != *items
+        }
         Value::Array(items) => items.iter_mut().map(|item| json(item, is_secret)).fold(false, any),
         Value::Object(members) => {
-            members.iter_mut().map(|(key, value)| json(value, is_secret_name(key))).fold(false, any)
+            let is_named = members
+                .get("name")
+                .or(members.get("key"))
+                .and_then(Value::as_str)
+                .is_some_and(is_secret_name);
+            members
+                .iter_mut()
+                .map(|(key, value)| {
+                    json(value, is_secret_name(key) || (is_named && key == "value"))
+                })
+                .fold(false, any)
         }
         _ => false,
     }
@@ -123,16 +141,26 @@ pub(crate) fn secrets(text: &str) -> String {
 
 /// A command's arguments, masked. A flag's name can give away that the next one is a secret.
 pub(crate) fn arguments(arguments: &[String]) -> Vec<String> {
+    mask_arguments(arguments, text)
+}
+
+fn mask_arguments(arguments: &[String], text: fn(&str) -> String) -> Vec<String> {
     let mask = |(index, argument): (usize, &String)| {
         let flag = index.checked_sub(1).map_or("", |before| &arguments[before]);
-        let takes_secret = flag.starts_with('-') && !flag.contains('=') && is_secret_name(flag);
+        let takes_secret = flag.starts_with('-')
+            && !flag.contains('=')
+            && is_secret_name(flag)
+            && !flag.ends_with("max-tokens");
         // A login, or curl's cookies.
         let is_login = (matches!(flag, "-u" | "-U" | "--user" | "--proxy-user")
             && argument.contains(':'))
             || (flag == "-b" && argument.contains('='));
         match argument.split_once('=') {
             _ if is_login || (takes_secret && !argument.starts_with("--")) => MASK.to_owned(),
-            Some((name, _)) if !name.contains([' ', '/']) && is_secret_name(name) => {
+            // After `-c` it is a shell's line, of which only one word is the value.
+            Some((name, _))
+                if flag != "-c" && !name.contains([' ', '/']) && is_secret_name(name) =>
+            {
                 format!("{}={MASK}", text(name))
             }
             _ => text(argument),
@@ -208,6 +236,16 @@ mod tests {
 
     use super::*;
     use crate::json::tests::seeded;
+
+    #[test]
+    fn a_name_beside_a_value_gives_it_away() {
+        let mut value = serde_json::json!({"argv": ["curl", "-u", "a:plum", "--token", "plum"], "env": [{"name": "DB_PASSWORD", "value": "plum"}]});
+        assert!(json(&mut value, false) && !value.to_string().contains("plum"));
+        assert_eq!(
+            arguments(&["-c".into(), "TOKEN=plum python s.py".into()])[1],
+            "TOKEN=[REDACTED] python s.py"
+        );
+    }
 
     #[test]
     fn secrets_and_personal_data_are_masked() {

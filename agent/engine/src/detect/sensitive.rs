@@ -1,241 +1,17 @@
-//! Finds secrets, personal data and health data in decoded text, precisely enough to act on.
+//! Takes sensitive data out of a JSON value, at any depth.
 
-use std::{collections::HashSet, ops::Range, sync::LazyLock};
+use std::{collections::HashSet, ops::Range};
 
-use regex::{Regex, RegexSet};
+use base64::{
+    Engine,
+    engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT},
+};
 
-use super::fixed;
-use crate::json::Value;
+use super::pii::{self, Found, Kind, Kinds, Wanted};
+use crate::json::{Document, Edits, Value};
 
-/// Where two overlap, the earlier kind wins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
-    BearerToken,
-    ApiKey,
-    Diagnosis,
-    MedicalRecord,
-    Email,
-    CreditCard,
-    Ssn,
-    Phone,
-}
-
-impl Kind {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::BearerToken => "BEARER_TOKEN",
-            Self::ApiKey => "API_KEY",
-            Self::Diagnosis => "DIAGNOSIS",
-            Self::MedicalRecord => "MEDICAL_RECORD",
-            Self::Email => "EMAIL",
-            Self::CreditCard => "CREDIT_CARD",
-            Self::Ssn => "SSN",
-            Self::Phone => "PHONE",
-        }
-    }
-
-    fn is_secret(self) -> bool {
-        self <= Self::ApiKey
-    }
-}
-
-/// The part to hide is each pattern's first group. Masking uses these too.
-pub(super) const PRIVATE_KEY: &str =
-    r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY.*?(?:-----END [A-Z ]*-----|$))";
-pub(super) const CLOUD_KEY: &str =
-    r"(?-u:\b((?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{30,}|ya29\.[\w.-]{20,}|SG\.[\w.-]{30,}))";
-pub(super) const JWT: &str = r"(?-u:\b(eyJ[\w-]{5,}\.[\w-]{5,}\.[\w-]*))";
-pub(super) const EMAIL: &str =
-    r"([A-Za-z0-9._%+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*\.[A-Za-z]{2,})";
-pub(super) const SSN: &str = r"(?-u:\b)([0-9]{3}-[0-9]{2}-[0-9]{4})(?-u:\b)";
-
-/// A match, with all of the text round it and what the key above says of it.
-struct Candidate<'a> {
-    text: &'a str,
-    span: Range<usize>,
-    hint: Hint,
-}
-
-type Confirm = fn(&Candidate) -> bool;
-
-const DETECTORS: [(Kind, &str, Confirm); 12] = [
-    (Kind::BearerToken, r"(?-u:\b((?i:bearer)\s+[\w.~+/=-]{20,}))", has_a_long_run),
-    (Kind::ApiKey, PRIVATE_KEY, |_| true),
-    (Kind::ApiKey, CLOUD_KEY, |_| true),
-    (Kind::ApiKey, JWT, |_| true),
-    (
-        Kind::ApiKey,
-        r"(?-u:\b((?:(?i:[spr]k|api|secret|token)_|sk-|(?:gh[pousr]|github_pat|hf|npm|whsec|shpat|sbp|lin_api|dop_v1)_|(?:glpat|xox[a-z]|xapp|pypi)-)[\w-]{16,}))",
-        has_a_long_run,
-    ),
-    (Kind::ApiKey, r"://[^\s/:@]+:([^\s/:@$<{\[*]{3,})@", |_| true),
-    (
-        Kind::Diagnosis,
-        r#"(?-u:\b)((?i-u:diagnos[ie]s"?\s*[:=]|diagnosed with)\s*[^\n.;]{1,200})"#,
-        |_| true,
-    ),
-    (
-        Kind::MedicalRecord,
-        r"(?i-u:\b((?:MRN|medical record(?: number| no\.?)?|patient id)[\s:#=-]*[a-z]{0,4}-?[0-9][a-z0-9-]{3,}))",
-        |_| true,
-    ),
-    (Kind::Email, EMAIL, is_a_mailbox),
-    (
-        Kind::CreditCard,
-        r"(?-u:\b)([2-6][0-9]{12,18}|[2-6][0-9]{3}(?:[ -][0-9]{4}){3}|3[0-9]{3}[ -][0-9]{6}[ -][0-9]{4,5})(?-u:\b)",
-        is_a_card,
-    ),
-    (Kind::Ssn, SSN, stands_alone),
-    (
-        Kind::Phone,
-        r"(?-u:\b)((?:1[-. ]?\(?)?[2-9][0-9]{2}\)?[-. ]?[0-9]{3}[-. ]?[0-9]{4})(?-u:\b)|(\+[2-9](?:[ ().-]{0,2}[0-9]){8,14})(?-u:\b)",
-        is_a_phone,
-    ),
-];
-
-static ANY: LazyLock<Option<RegexSet>> =
-    LazyLock::new(|| RegexSet::new(DETECTORS.map(|(_, pattern, _)| pattern)).ok());
-static EACH: LazyLock<[Regex; DETECTORS.len()]> =
-    LazyLock::new(|| DETECTORS.map(|(_, pattern, _)| fixed(pattern)));
-
-/// What a value's key says of it.
-#[derive(Clone, Copy, PartialEq)]
-enum Hint {
-    None,
-    /// An id, a size or the like, whose digits mean nothing.
-    Serial,
-    Is(Kind),
-}
-
-impl Hint {
-    fn of(key: &str) -> Self {
-        let lower = key.to_ascii_lowercase().replace(['_', '-', ' '], "");
-        let ends = |words: &[&str]| words.iter().any(|word| lower.ends_with(word));
-        match &*lower {
-            "diagnosis" | "diagnoses" => Self::Is(Kind::Diagnosis),
-            "mrn" | "medicalrecord" | "medicalrecordnumber" => Self::Is(Kind::MedicalRecord),
-            "ssn" | "socialsecuritynumber" => Self::Is(Kind::Ssn),
-            _ if ends(&["phone", "phonenumber", "mobile", "fax"]) || lower == "tel" => {
-                Self::Is(Kind::Phone)
-            }
-            _ if ends(&["card", "cardnumber"]) || lower == "pan" => Self::Is(Kind::CreditCard),
-            _ if ends(&[
-                "id",
-                "ids",
-                "size",
-                "bytes",
-                "offset",
-                "cursor",
-                "order",
-                "ordernumber",
-                "timestamp",
-                "version",
-            ]) =>
-            {
-                Self::Serial
-            }
-            _ => Self::None,
-        }
-    }
-}
-
-impl Candidate<'_> {
-    fn found(&self) -> &str {
-        &self.text[self.span.clone()]
-    }
-
-    fn is_bare_number(&self) -> bool {
-        self.found().bytes().all(|byte| byte.is_ascii_digit())
-    }
-}
-
-/// Names made of words, such as `token_refresh_interval_seconds`, have none.
-fn has_a_long_run(candidate: &Candidate) -> bool {
-    let body = candidate.found().split_once(['_', '-', ' ']).map_or("", |(_, body)| body);
-    let has =
-        |class: fn(&u8) -> bool| body.as_bytes().iter().filter(|byte| class(byte)).count() >= 3;
-    body.split(|c: char| !c.is_ascii_alphanumeric()).any(|run| run.len() >= 16)
-        || (has(u8::is_ascii_digit)
-            && (has(u8::is_ascii_uppercase)
-                || body.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')))
-}
-
-/// `git@host:repository`, `ssh://user@host` and `icon@2x.png` are none.
-fn is_a_mailbox(candidate: &Candidate) -> bool {
-    let (before, found) = (&candidate.text[..candidate.span.start], candidate.found());
-    !before.ends_with("://")
-        && !found.starts_with("git@")
-        && ![".png", ".jpg", ".svg", ".webp", ".gif", ".service"]
-            .iter()
-            .any(|end| found.ends_with(end))
-}
-
-/// It is no part of a UUID, a version, a fraction or a path.
-fn stands_alone(candidate: &Candidate) -> bool {
-    let (before, after) = (
-        &candidate.text.as_bytes()[..candidate.span.start],
-        &candidate.text.as_bytes()[candidate.span.end..],
-    );
-    let joins = |joint: &u8, beyond: &u8| {
-        matches!(joint, b'-' | b'.') && beyond.is_ascii_hexdigit() && !beyond.is_ascii_uppercase()
-    };
-    let is_joined = matches!(before, [.., beyond @ b'0'..=b'9', joint] if joins(joint, beyond))
-        || matches!(after, [joint, beyond @ b'0'..=b'9', ..] if joins(joint, beyond));
-    !is_joined
-        && !(candidate.is_bare_number()
-            && (candidate.hint == Hint::Serial
-                || matches!(before.last(), Some(b'/' | b'#' | b'-'))))
-}
-
-fn is_a_card(candidate: &Candidate) -> bool {
-    let digits = candidate
-        .found()
-        .bytes()
-        .rev()
-        .filter(u8::is_ascii_digit)
-        .map(|digit| u32::from(digit - b'0'));
-    let luhn: u32 = digits
-        .zip([1, 2].into_iter().cycle())
-        .map(|(digit, weight)| digit * weight / 10 + digit * weight % 10)
-        .sum();
-    luhn.is_multiple_of(10) && stands_alone(candidate)
-}
-
-fn is_a_phone(candidate: &Candidate) -> bool {
-    // A North American exchange starts with 2 to 9.
-    let is_dialable =
-        || matches!(candidate.found().as_bytes(), [.., b'2'..=b'9', _, _, _, _, _, _]);
-    stands_alone(candidate) && (!candidate.is_bare_number() || is_dialable())
-}
-
-/// In order, and without overlaps.
-fn find(text: &str, hint: Hint) -> Vec<(Range<usize>, Kind)> {
-    const SHORTEST: usize = 6;
-    let Some(any) = ANY.as_ref().filter(|any| text.len() >= SHORTEST && any.is_match(text)) else {
-        return Vec::new();
-    };
-    let mut found = Vec::new();
-    for index in any.matches(text) {
-        let (kind, _, confirm) = DETECTORS[index];
-        let spans = EACH[index]
-            .captures_iter(text)
-            .filter_map(|groups| Some(groups.iter().skip(1).flatten().next()?.range()));
-        found.extend(
-            spans
-                .filter(|span| confirm(&Candidate { text, span: span.clone(), hint }))
-                .map(|span| (span, kind)),
-        );
-    }
-    found.sort_by_key(|(span, kind)| (span.start, *kind));
-    found.dedup_by(|(later, kind), (earlier, kept)| {
-        let overlaps = later.start < earlier.end;
-        if overlaps {
-            (earlier.end, *kept) = (earlier.end.max(later.end), (*kind).min(*kept));
-        }
-        overlaps
-    });
-    found
-}
+/// JSON within a string within JSON is read so many times over.
+const MAX_NESTING: u8 = 2;
 
 /// A string, key or number to put in another's place.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -243,75 +19,225 @@ pub(crate) struct Rewrite {
     /// In the message.
     pub span: Range<usize>,
     pub text: String,
-    pub kinds: Vec<Kind>,
+    pub kinds: Kinds,
+    is_number: bool,
+}
+
+impl Rewrite {
+    pub fn make(&self, edits: &mut Edits) {
+        let json = if self.is_number {
+            self.text.clone()
+        } else {
+            serde_json::Value::from(&*self.text).to_string()
+        };
+        edits.rewrite(self.span.clone(), json);
+    }
+}
+
+pub(crate) fn kinds_of(rewrites: &[Rewrite]) -> Kinds {
+    rewrites.iter().fold(Kinds::default(), |kinds, rewrite| kinds.and(rewrite.kinds))
+}
+
+/// The text of `value` with the rewrites made.
+pub(crate) fn rewritten(value: Value, rewrites: &[Rewrite]) -> String {
+    let mut edits = Edits::default();
+    rewrites.iter().for_each(|rewrite| rewrite.make(&mut edits));
+    edits.apply(value)
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Redactor {
+    kinds: Kinds,
+    /// As PolicyAware does it: `[REDACTED_EMAIL]`, also in the place of a number. Otherwise `[EMAIL]`, and
+    /// a number becomes zero.
+    is_for_connectors: bool,
+    /// A message's sender and recipients stay.
+    spares_recipients: bool,
+    nesting: u8,
+}
+
+impl Redactor {
+    pub const CONNECTORS: Self = {
+        use Kind::*;
+        let kinds = Kinds::of(&[
+            BearerToken,
+            ApiKey,
+            Secret,
+            Diagnosis,
+            MedicalRecord,
+            Email,
+            CreditCard,
+            Ssn,
+            Phone,
+        ]);
+        Self { is_for_connectors: true, ..Self::new(kinds) }
+    };
+
+    pub const fn new(kinds: Kinds) -> Self {
+        Self { kinds, is_for_connectors: false, spares_recipients: false, nesting: 0 }
+    }
+
+    pub fn sparing_recipients(self) -> Self {
+        Self { spares_recipients: true, ..self }
+    }
+
+    pub fn redact(self, value: Value) -> Vec<Rewrite> {
+        let mut rewrites = Vec::new();
+        self.walk(value, "", &mut rewrites);
+        rewrites
+    }
+
+    /// For a result, in which what belongs to the protocol stays.
+    pub fn redact_result(self, result: Value) -> Vec<Rewrite> {
+        let mut rewrites = Vec::new();
+        self.walk_protocol(result, &mut rewrites);
+        rewrites
+    }
+
+    fn walk_protocol(self, value: Value, rewrites: &mut Vec<Rewrite>) {
+        value.items().for_each(|item| self.walk_protocol(item, rewrites));
+        for (key, member) in value.entries() {
+            match (key, member.as_str()) {
+                (
+                    "requestState" | "taskId" | "progressToken" | "nextCursor" | "uri" | "mimeType",
+                    Some(_),
+                ) => {}
+                ("io.modelcontextprotocol/serverInfo" | "requestedSchema", _) => {}
+                ("data", Some(_))
+                    if matches!(value.text(&["type"]), Ok(Some("image" | "audio"))) => {}
+                ("blob", Some(encoded)) => rewrites.extend(self.blob(member, encoded)),
+                ("structuredContent" | "data", _) => self.walk(member, "", rewrites),
+                (_, Some(_)) => rewrites.extend(self.scalar(member, key)),
+                _ => self.walk_protocol(member, rewrites),
+            }
+        }
+    }
+
+    fn blob(self, value: Value, encoded: &str) -> Option<Rewrite> {
+        let (text, kinds) =
+            self.text(str::from_utf8(&STANDARD_PAD_INDIFFERENT.decode(encoded).ok()?).ok()?, "")?;
+        Some(Rewrite { span: value.span(), text: STANDARD.encode(text), kinds, is_number: false })
+    }
+
+    fn walk(self, value: Value, key: &str, rewrites: &mut Vec<Rewrite>) {
+        if !value.is_object() && !value.is_array() {
+            return rewrites.extend(self.scalar(value, key));
+        }
+        value.items().for_each(|item| self.walk(item, key, rewrites));
+        let mut taken = None::<HashSet<String>>;
+        let above = Some(key).filter(|key| self.whole("?", key) == Some(Kind::Diagnosis));
+        for (key, member) in value.members() {
+            let mut name = above.or(key.as_str()).unwrap_or_default();
+            if let Some(mut rewrite) = self.scalar(key, "id") {
+                // Two keys must not become one.
+                let taken = taken.get_or_insert_with(|| {
+                    value.entries().map(|(key, _)| key.to_owned()).collect()
+                });
+                while !taken.insert(rewrite.text.clone()) {
+                    rewrite.text += &format!("_{}", taken.len());
+                }
+                // What is filed under a person is likely to be theirs.
+                name = "contact";
+                rewrites.push(rewrite);
+            }
+            let is_spared = self.spares_recipients
+                && (super::addresses::is_a_recipient_key(name)
+                    || name.eq_ignore_ascii_case("from"));
+            Self {
+                kinds: if is_spared { self.kinds.without(Kind::Email) } else { self.kinds },
+                ..self
+            }
+            .walk(member, name, rewrites);
+        }
+    }
+
+    fn scalar(self, value: Value, key: &str) -> Option<Rewrite> {
+        // Only its key can show a number to be personal.
+        let is_personal = || {
+            value.raw().len() >= 7
+                && value.raw().bytes().all(|byte| byte.is_ascii_digit())
+                && pii::is_named(key)
+        };
+        let (text, kinds) =
+            self.text(value.as_str().or_else(|| is_personal().then(|| value.raw()))?, key)?;
+        let is_number = value.as_str().is_none() && !self.is_for_connectors;
+        Some(Rewrite {
+            span: value.span(),
+            text: if is_number { "0".into() } else { text },
+            kinds,
+            is_number,
+        })
+    }
+
+    /// The kind that all of a value is, by its key alone.
+    fn whole(self, text: &str, key: &str) -> Option<Kind> {
+        let is = |names: &[&str]| {
+            names.iter().any(|name| {
+                key.bytes()
+                    .filter(u8::is_ascii_alphabetic)
+                    .map(|byte| byte.to_ascii_lowercase())
+                    .eq(name.bytes())
+            })
+        };
+        if self.kinds.has(Kind::Secret)
+            && pii::is_a_secret_key(key.as_bytes())
+            && pii::is_a_secret_value(text.as_bytes())
+        {
+            Some(Kind::Secret)
+        } else if !self.kinds.has(Kind::Diagnosis) || text.is_empty() {
+            None
+        } else if is(&["diagnosis", "diagnoses"]) {
+            Some(Kind::Diagnosis)
+        } else {
+            is(&["mrn", "medicalrecord", "medicalrecordnumber", "patientid"])
+                .then_some(Kind::MedicalRecord)
+        }
+    }
+
+    fn find(self, text: &str, key: &str) -> Found {
+        let found =
+            pii::find(text, key, Wanted { kinds: self.kinds, bare_phones: self.is_for_connectors });
+        match self.whole(text, key) {
+            Some(kind) if !matches!(&found[..], [(span, kind)] if kind.is_secret() && span.len() == text.len()) => {
+                vec![(0..text.len(), kind)]
+            }
+            _ => found,
+        }
+    }
+
+    /// `None` if there is nothing to take out.
+    pub fn text(self, text: &str, key: &str) -> Option<(String, Kinds)> {
+        let found = self.find(text, key);
+        // A tool's text is often its structured result once more, which has to stay JSON.
+        let may_be_json = self.nesting < MAX_NESTING
+            && text.trim_start().starts_with(['{', '['])
+            && (!found.is_empty() || text.contains('\\'));
+        if may_be_json && let Ok(document) = Document::parse(text.as_bytes()) {
+            let rewrites = Self { nesting: self.nesting + 1, ..self }.redact(document.root());
+            if !rewrites.is_empty() || document.root().is_object() {
+                return (!rewrites.is_empty())
+                    .then(|| (rewritten(document.root(), &rewrites), kinds_of(&rewrites)));
+            }
+        }
+        let (mut redacted, mut position) = (String::new(), 0);
+        for (span, kind) in &found {
+            redacted.extend([
+                &text[position..span.start],
+                if self.is_for_connectors { "[REDACTED_" } else { "[" },
+                kind.label(),
+                "]",
+            ]);
+            position = span.end;
+        }
+        (!found.is_empty())
+            .then(|| (redacted + &text[position..], found.iter().map(|(_, kind)| *kind).collect()))
+    }
 }
 
 pub(crate) fn first_secret(value: Value) -> Option<Kind> {
-    let in_text = |text| {
-        find(text, Hint::None).into_iter().map(|(_, kind)| kind).find(|kind| kind.is_secret())
-    };
-    let in_members =
-        || value.entries().find_map(|(key, member)| in_text(key).or_else(|| first_secret(member)));
-    value
-        .as_str()
-        .and_then(in_text)
-        .or_else(|| value.items().find_map(first_secret))
-        .or_else(in_members)
-}
-
-pub(crate) fn redact(value: Value) -> Vec<Rewrite> {
-    let mut rewrites = Vec::new();
-    walk(value, Hint::None, &mut rewrites);
-    rewrites
-}
-
-fn walk(value: Value, hint: Hint, rewrites: &mut Vec<Rewrite>) {
-    rewrites.extend(scalar(value, hint));
-    value.items().for_each(|item| walk(item, hint, rewrites));
-    let mut taken = None::<HashSet<String>>;
-    for (key, member) in value.members() {
-        let mut hint = Hint::of(key.as_str().unwrap_or_default());
-        if let Some(mut rewrite) = scalar(key, Hint::Serial) {
-            // Two keys must not become one.
-            let taken = taken
-                .get_or_insert_with(|| value.entries().map(|(key, _)| key.to_owned()).collect());
-            while !taken.insert(rewrite.text.clone()) {
-                rewrite.text += &format!("_{}", taken.len());
-            }
-            // What is filed under a person is likely to be theirs.
-            hint = Hint::Is(Kind::Email);
-            rewrites.push(rewrite);
-        }
-        walk(member, hint, rewrites);
-    }
-}
-
-fn scalar(value: Value, hint: Hint) -> Option<Rewrite> {
-    let is_whole_number = || value.raw().bytes().all(|byte| byte.is_ascii_digit());
-    // A number becomes a string, which a server may refuse, so only its key can show it to be personal.
-    let text = value
-        .as_str()
-        .or_else(|| (matches!(hint, Hint::Is(_)) && is_whole_number()).then(|| value.raw()))?;
-    let digits = text.bytes().filter(u8::is_ascii_digit).count();
-    let found = match hint {
-        Hint::Is(kind @ (Kind::Diagnosis | Kind::MedicalRecord)) if !text.is_empty() => {
-            vec![(0..text.len(), kind)]
-        }
-        Hint::Is(kind @ Kind::Ssn) if digits == 9 && text.len() <= 11 => {
-            vec![(0..text.len(), kind)]
-        }
-        _ => find(text, hint),
-    };
-    let (mut redacted, mut position) = (String::new(), 0);
-    for (span, kind) in &found {
-        redacted += &format!("{}[REDACTED_{}]", &text[position..span.start], kind.label());
-        position = span.end;
-    }
-    (!found.is_empty()).then(|| Rewrite {
-        span: value.span(),
-        text: redacted + &text[position..],
-        kinds: found.iter().map(|(_, kind)| *kind).collect(),
-    })
+    const SECRETS: [Kind; 3] = [Kind::BearerToken, Kind::ApiKey, Kind::Secret];
+    let kinds = kinds_of(&Redactor::new(Kinds::of(&SECRETS)).redact(value));
+    SECRETS.into_iter().find(|kind| kinds.has(*kind))
 }
 
 #[cfg(test)]
@@ -320,15 +246,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::json::{Document, Edits, tests::seeded};
+    use crate::json::tests::seeded;
 
     fn redacted(value: &serde_json::Value) -> serde_json::Value {
         let text = value.to_string();
         let document = Document::parse(text.as_bytes()).unwrap();
         let mut edits = Edits::default();
-        redact(document.root())
+        Redactor::CONNECTORS
+            .redact(document.root())
             .iter()
-            .for_each(|rewrite| edits.rewrite(rewrite.span.clone(), &rewrite.text));
+            .for_each(|rewrite| rewrite.make(&mut edits));
         let edited = edits.apply(document.root());
         assert!(Document::parse(edited.as_bytes()).is_ok(), "{edited}");
         serde_json::from_str(&edited).unwrap()
@@ -347,8 +274,13 @@ mod tests {
                 "MRN: A1234567; diagnosed with type 2 diabetes. Well",
                 "[REDACTED_MEDICAL_RECORD]; [REDACTED_DIAGNOSIS]. Well",
             ),
+            (
+                "redis://:pa$$w0rd@cache:6379 josé@x.test",
+                "redis://:[REDACTED_API_KEY]@cache:6379 [REDACTED_EMAIL]",
+            ),
+            ("Authorization: Basic dXNlcjpwYXNz", "Authorization: Basic [REDACTED_SECRET]"),
             ("sk_live_aaaaaaaaaaaaaaaaaaaaaaaa", "[REDACTED_API_KEY]"),
-            ("postgres://me:hunter2@db.test/a", "postgres://me:[REDACTED_API_KEY]/a"),
+            ("postgres://me:hunter2@db.test/a", "postgres://me:[REDACTED_API_KEY]@db.test/a"),
         ] {
             assert_eq!(redacted(&json!([text])), json!([expected]));
         }
@@ -367,6 +299,9 @@ mod tests {
                 "git@github.com:a/b.git icon@2x.png /pull/2025550143",
                 "token_refresh_interval_seconds sk-learn-compatible-estimator the bearer of-this-long-and-sad-message",
                 "postgres://me:${PASSWORD}@localhost/a, the diagnosis of a fault",
+                "x = 2147483647; MAX=4294967295; limit 5368709120; rows: 250 500 1000; def f(diagnosis: str, n: int)",
+                "scp f deploy@web1.example.com:/srv; api_getUserProfileById pk_CustomerAddresses token_internationalization",
+                "line.startswith('-----BEGIN PRIVATE KEY-----')",
             ],
             "comment_id": "2025550143",
             "limit": 2147483648u64,

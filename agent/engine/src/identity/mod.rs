@@ -273,7 +273,10 @@ impl Server {
             let Some(launch) = self.identity.client_launch() else {
                 return Masked { name, url, ..Masked::default() };
             };
-            let (command, args) = (mask::text(launch.written()), mask::arguments(&launch.args));
+            // A client's arguments can be its whole request, as curl's are.
+            let script = launchers::script(launch).map(|script| script.path.to_owned());
+            let args = if self.remote.is_some() { script.as_slice() } else { &launch.args };
+            let (command, args) = (mask::text(launch.written()), mask::arguments(args));
             let line =
                 std::iter::once(&command).chain(&args).cloned().collect::<Vec<_>>().join(" ");
             Masked { command, args, line, name, url }

@@ -47,6 +47,13 @@ impl Admission {
             if launch.command.starts_with('/') && package.ecosystem != Ecosystem::Npm {
                 set("command", launch.command.clone().into());
             }
+            // They can pick another server, as those of `mcp-remote` do. npm rewrites its own.
+            if !launch.cut
+                && (package.ecosystem != Ecosystem::Npm
+                    || matches!(base_name(&launch.command), "npx" | "bunx"))
+            {
+                set("args", json!(launch.args));
+            }
         } else {
             let reader = chain().next_back()?;
             if reader.cut

@@ -61,7 +61,9 @@ impl Refusal {
 
     fn error(&self, id: &str, code: i32) -> String {
         let (code, message) = match &self.answer {
-            Some(answer) => (answer.code, format!("{} {}", answer.message, self.line())),
+            Some(answer) => {
+                (answer.code, format!("{} {}", answer.message, self.line()).trim_start().into())
+            }
             None if self.rule == HEADER_CHECK => (HEADER_MISMATCH, self.line()),
             None => (code, self.line()),
         };

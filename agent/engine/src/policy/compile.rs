@@ -25,7 +25,8 @@ pub(super) struct Compiler {
     builtin_mentioned: bool,
     pinning_mentioned: bool,
     pub(super) file: Arc<str>,
-    mode: Mode,
+    pub(super) mode: Mode,
+    pub(super) scans: bool,
     /// Some file may enforce.
     may_enforce: bool,
     /// The file has the posture `block_all`.
@@ -63,6 +64,7 @@ impl Compiler {
             pinning_mentioned: false,
             file: "".into(),
             mode: Mode::Shadow,
+            scans: false,
             may_enforce: false,
             blocks_all: false,
             hosts: Hosts::default(),
@@ -96,6 +98,8 @@ impl Compiler {
     fn calls(&mut self, file: &super::file::File) -> Compiled {
         self.roles(file)?;
         self.connectors(file)?;
+        self.guard(file)?;
+        file.scan.iter().try_for_each(|section| self.scan(section, file.switches()))?;
         file.approvals.iter().try_for_each(|section| self.approvals(section))?;
         file.loop_breaker.iter().try_for_each(|section| self.loop_breaker(section, file.switches()))
     }
@@ -147,6 +151,7 @@ impl Compiler {
             enforces,
             blocks,
             has_roles: self.has_roles,
+            scans: self.scans,
             has_call_rules: self.has_call_rules,
             resolver: self.options.resolver.filter(|_| self.has_roles),
             knows_callers: self.has_roles || self.has_call_rules || !self.people.is_empty(),

@@ -97,6 +97,7 @@ impl Default for Approvals {
 
 section! {
     /// Refuses a call that keeps being repeated.
+    #[derive(Default)]
     LoopBreaker {
         /// Which identical call in a row is the first to be refused. 3, if absent.
         threshold: Option<u32>,
@@ -121,6 +122,12 @@ impl Compiler {
                 connector.actions.iter().filter_map(|(name, rule)| Some((name, rule.as_ref()?)))
             {
                 let place = format!("{id}.{name}");
+                if name.contains('*') {
+                    self.warn(&format!(
+                        "{}: an action's name takes no wildcard",
+                        place.escape_debug()
+                    ));
+                }
                 actions.insert(
                     name.clone(),
                     self.action(&place, connector, rule, default)

@@ -15,7 +15,14 @@ use super::{
     people::{Grant, Who},
     roles::{RoleRules, VirtualKeys},
 };
-use crate::detect::commands::Family;
+use super::{
+    guard::{Preset, ScanSection, ToolRules},
+    values::{Folder, Host, Profile, present_section},
+};
+use crate::{
+    detect::commands::Family,
+    guard::{self, PiiAction},
+};
 
 /// An enum of words that are read in any letter case.
 macro_rules! words {
@@ -218,6 +225,7 @@ mcp_section! {
         /// With `connectors`, `false` leaves personal and health data in arguments as it is.
         pub redact_sensitive_arguments: Option<bool>,
         pub approvals: Option<ApprovalsSection>,
+        #[serde(default, deserialize_with = "present_section")]
         pub loop_breaker: Option<LoopBreaker>,
         /// What the callers with each role may use.
         #[serde(default, deserialize_with = "present_keys")]
@@ -233,6 +241,29 @@ mcp_section! {
         #[serde(default, deserialize_with = "present_list")]
         pub audience: Option<Vec<Who>>,
         pub grants: Option<Vec<Grant>>,
+        /// The content guard starts from this. The file's lists add to it, and its other keys replace it.
+        pub preset: Option<Preset>,
+        /// Tools that are refused. `*` stands for any text.
+        pub tool_blocklist: Option<Vec<Text>>,
+        /// Refuse a call that names a private address, or a host outside `domain_allowlist`.
+        pub block_egress: Option<bool>,
+        /// `*.example.com` also stands for `example.com`.
+        pub domain_allowlist: Option<Vec<Host>>,
+        /// Unless it is empty, a call may name paths only within these folders.
+        pub file_path_allowlist: Option<Vec<Folder>>,
+        pub pii_action: Option<PiiAction>,
+        /// All but `health`, if absent or empty.
+        pub pii_profiles: Option<Vec<Profile>>,
+        /// What becomes of a tool with each capability. One that is not listed warns.
+        #[serde(default, deserialize_with = "unique_keys")]
+        pub capability_policy: BTreeMap<String, guard::Action>,
+        /// For a call on which no other key of the content guard has a say.
+        pub default_action: Option<guard::Action>,
+        /// Each tool's capabilities, and its own rules.
+        #[serde(default, deserialize_with = "unique_keys")]
+        pub tools: BTreeMap<String, ToolRules>,
+        #[serde(default, deserialize_with = "present_section")]
+        pub scan: Option<ScanSection>,
     }
 }
 

@@ -3,6 +3,7 @@
 mod compile;
 mod connectors;
 pub(crate) mod file;
+mod guard;
 mod network;
 mod parse;
 mod people;
@@ -26,7 +27,7 @@ pub(crate) use file::OnViolation;
 pub use parse::{PolicyError, Source};
 
 use crate::{
-    checks::{Check, Subject, Violation, Watch},
+    checks::{Check, Effect, Subject, Violation, Watch},
     identity::{Identity, Key, Principal, Server, base_name},
     web::{HostPattern, Location, TlsPlan},
 };
@@ -81,6 +82,7 @@ pub struct Policy {
     blocks: bool,
     has_roles: bool,
     has_call_rules: bool,
+    scans: bool,
     knows_callers: bool,
     resolver: Option<&'static str>,
     people: Arc<people::People>,
@@ -142,7 +144,11 @@ impl Policy {
         self.has_roles
     }
 
-    /// Whether it has connectors or the loop breaker.
+    pub(crate) fn scans(&self) -> bool {
+        self.scans
+    }
+
+    /// Whether it has connectors, the loop breaker or the content guard.
     pub fn has_call_rules(&self) -> bool {
         self.has_call_rules
     }
@@ -271,10 +277,14 @@ impl Policy {
                 caller.as_ref().zip(rule.place).and_then(|(caller, place)| caller.files.get(place));
             let (applies, is_lifted) = standing.copied().unwrap_or((true, false));
             let finding = applies.then(|| rule.check.inspect(subject, server))??;
+            let is_advice = matches!(finding.effect, Effect::Advise(_));
             Some(Violation {
                 finding,
-                enforced: rule.enforced && self.enforces && (rule.rewrites || !is_lifted),
-                is_advice: rule.is_advice || is_lifted,
+                enforced: rule.enforced
+                    && !is_advice
+                    && self.enforces
+                    && (rule.rewrites || !is_lifted),
+                is_advice: rule.is_advice || is_advice || is_lifted,
                 on_violation: rule.on_violation,
                 file: rule.file.clone(),
             })

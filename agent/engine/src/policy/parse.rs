@@ -115,13 +115,15 @@ fn yaml(text: &str) -> Result<Option<File>, Failure> {
         let position = error.location().map(|at| (at.line() as usize, at.column() as usize));
         let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
         let bare = message.rsplit_once(" at line ").map_or(&*message, |(bare, _)| bare);
-        (position, bare.to_owned())
+        let may_be_secret = bare.starts_with("duplicate") && text.contains("virtual_keys");
+        (position, if may_be_secret { "this key is listed twice" } else { bare }.to_owned())
     })
 }
 
 /// Turns "unknown field `a`, expected one of `b`, `c`" into a message with the likeliest one.
 fn with_suggestion(message: &str) -> String {
-    const PLAIN_WORDS: [(&str, &str); 3] = [
+    const PLAIN_WORDS: [(&str, &str); 4] = [
+        ("invalid u32", "this needs a whole number, without quotes"),
         ("unknown field", "unknown key"),
         ("sequence start", "a list, such as [a, b]"),
         ("mapping start", "keys and values, each as `key: value`"),

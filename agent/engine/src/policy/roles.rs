@@ -155,6 +155,12 @@ impl Role {
         const NONSENSE: &str = "its answer is not a role";
         let mut members = answer.as_object().ok_or(NONSENSE)?.clone();
         let had_members = !members.is_empty();
+        let is_misspelt = |key: &String| {
+            KEYS.iter().any(|known| (1..=2).contains(&strsim::damerau_levenshtein(known, key)))
+        };
+        if members.keys().any(is_misspelt) {
+            return Err("its answer has a misspelt key");
+        }
         members.retain(|key, _| KEYS.contains(&&**key));
         if had_members && members.is_empty() {
             return Err(NONSENSE);

@@ -14,7 +14,10 @@ use serde::{
     de::{self, MapAccess, SeqAccess, Visitor},
 };
 
-use crate::web::{HostPattern, UrlPattern};
+use crate::{
+    detect::{injection, paths::Path, pii::Kinds},
+    web::{HostPattern, UrlPattern},
+};
 
 /// Reads a string and hands it to a check.
 struct Checked<F>(&'static str, F);
@@ -71,6 +74,7 @@ pub(super) fn checked<'de, D: Deserializer<'de>, T>(
 }
 
 /// Text that is not empty, without the blanks round it.
+#[derive(Clone)]
 pub(crate) struct Text(pub String);
 
 schema!(Text, {"type": "string", "minLength": 1});
@@ -87,6 +91,7 @@ impl<'de> Deserialize<'de> for Text {
 /// A value that is one string, checked by `$parse`.
 macro_rules! parsed {
     ($name:ident($inner:ty), $expected:literal, $parse:expr) => {
+        #[derive(Clone)]
         pub(crate) struct $name(pub $inner);
 
         schema!($name, {"type": "string", "description": $expected});
@@ -110,6 +115,18 @@ parsed!(Date(SystemTime), "a date, or a time in UTC", date);
 parsed!(Span(Duration), "a length of time, such as 45s or 2h", span);
 parsed!(Network(IpNet), "an address, or a range such as 203.0.113.0/24", network);
 parsed!(Webhook(String), "an http or https URL", webhook);
+
+parsed!(Folder(Path), "a folder", |text: &str| {
+    Path::of(text.trim().trim_end_matches("/**").trim_end_matches("/*"))
+        .filter(|_| !text.trim().is_empty())
+        .ok_or_else(|| "this is not a plain folder, such as /srv/data".to_owned())
+});
+parsed!(Profile(Kinds), "a profile of personal data, such as global-core", Kinds::profile);
+parsed!(
+    PatternId(injection::Pattern),
+    "a pattern's id, such as suspicious_url",
+    injection::Pattern::named
+);
 
 /// A day ends with its last second.
 fn date(text: &str) -> Result<SystemTime, String> {
@@ -324,5 +341,12 @@ pub(super) fn present_keys<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
 pub(super) fn present_list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Option<Vec<T>>, D::Error> {
+    Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
+}
+
+/// A section with nothing under it has its defaults.
+pub(super) fn present_section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
     Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
 }

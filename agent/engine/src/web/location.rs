@@ -146,6 +146,11 @@ impl HostPattern {
         Ok(Self { host: host_key(host).to_owned(), port })
     }
 
+    /// For `*.example.com`, `example.com`.
+    pub(crate) fn apex(&self) -> Option<Self> {
+        Some(Self { host: self.host.strip_prefix("*.")?.into(), port: self.port })
+    }
+
     pub(crate) fn is_wild(&self) -> bool {
         self.host.starts_with('*')
     }

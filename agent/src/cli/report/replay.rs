@@ -161,9 +161,10 @@ fn words(report: &Report) -> String {
     if report.calls_with_content < report.calls {
         let missing = count(report.calls - report.calls_with_content, "call");
         text += &format!(
-            "Rules on content were not tried on {missing}, whose content is not on record (--record-content).\n"
+            "Any rules on content were not tried on {missing}, whose content is not on record (--record-content).\n"
         );
     }
+    text += "Pinning, rate limits and the loop breaker are not replayed.\n";
     if report.calls_with_masked_content > 0 {
         let masked = count(report.calls_with_masked_content, "call");
         text += &format!(

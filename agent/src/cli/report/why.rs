@@ -69,7 +69,10 @@ pub fn explain(source: &Source, id: Option<u64>, json: bool) -> Result<()> {
         }
     }
     show(json, &found, |found| match found.is_empty() {
-        true => "Nothing on record was blocked.\n".into(),
+        true => {
+            "Nothing on record was blocked. For a warning in `mcpward events`, give its event id.\n"
+                .into()
+        }
         false => found.iter().map(words).collect::<Vec<_>>().join("\n"),
     })
 }

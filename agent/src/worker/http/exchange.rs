@@ -90,6 +90,11 @@ fn names_a_session(query: &str) -> bool {
 
 async fn handle(conduit: Arc<Conduit>, head: Parts, mut body: Incoming) -> Response<Body> {
     let (mut call, headers) = (conduit.call(&head), &head.headers);
+    if conduit.lends_a_credential()
+        && let Some(refusal) = Box::pin(model::turn_away(&conduit, &call)).await
+    {
+        return refusal;
+    }
     let is_known = call.is_known;
     let first = if is_known || web::accepts_events(headers) || web::is_mcp(headers, b"", false) {
         bodies::first_bytes(&mut body).await
@@ -216,8 +221,6 @@ async fn refuse(conversation: &Conversation, mut reply: Reply) -> Response<Body>
 async fn pass(conduit: Arc<Conduit>, mut head: Parts, body: Body, call: Call) -> Response<Body> {
     if model::is_turn(&conduit, &head, &call) {
         return model::serve(conduit, head, body, call).await;
-    } else if let Some(refusal) = model::turn_away(&conduit, &call).await {
-        return refusal;
     }
     let listener =
         (head.method == Method::GET).then(|| Exchange::new(conduit.clone(), None, call, &head));
@@ -246,9 +249,12 @@ async fn pass(conduit: Arc<Conduit>, mut head: Parts, body: Body, call: Call) ->
 impl Conduit {
     pub(super) fn call(&self, head: &Parts) -> Call {
         let place = self.locate(&head.uri, &head.headers);
-        // The gateway's upstream serves MCP by definition.
+        // The gateway's upstream serves MCP by definition, unless it is a model.
         let is_known = self.web.conversations.knows(self, &place)
-            || (self.is_gateway() && place.url == self.target && place.url.path != "/");
+            || (self.is_gateway()
+                && place.url == self.target
+                && place.url.path != "/"
+                && !mcpward_engine::model::is_endpoint(&place.url));
         Call {
             place,
             transport: Transport::Streamable,

@@ -13,7 +13,7 @@ fn key(bytes: &[u8]) -> Option<Key> {
         .map(|text| Key::new(&text))
 }
 
-fn bearer(value: &HeaderValue) -> Option<Key> {
+pub fn bearer(value: &HeaderValue) -> Option<Key> {
     let (scheme, token) = value.as_bytes().split_at_checked("bearer ".len())?;
     key(token).filter(|_| scheme.eq_ignore_ascii_case(b"bearer "))
 }
@@ -28,6 +28,10 @@ impl Conduit {
         let token =
             || bearer(headers.get(AUTHORIZATION).filter(|_| self.web.hub.policy().takes_keys())?);
         self.is_gateway().then(|| named(headers).or_else(token))?
+    }
+
+    pub(super) fn lends_a_credential(&self) -> bool {
+        matches!(self.link, super::Link::Gateway { authorization: Some(_), .. })
     }
 
     pub(super) fn swap_credentials(&self, headers: &mut HeaderMap) {

@@ -41,6 +41,7 @@ use tokio::net::TcpStream;
 use tokio_util::task::LocalPoolHandle;
 
 pub use self::{
+    keys::bearer,
     streams::{Stream, tune},
     trust::{HTTP1, HTTP2, Trust, provider},
 };

@@ -17,7 +17,7 @@ use mcpward_engine::{
 use serde_json::json;
 
 use super::{
-    Conduit, Link,
+    Conduit,
     bodies::{self, Body, Start, respond},
     conversations::Conversation,
     place::Call,
@@ -34,11 +34,11 @@ pub fn is_turn(conduit: &Conduit, head: &Parts, call: &Call) -> bool {
         && has_rules()
 }
 
-/// For any other request that is not MCP. A caller without a role does not get the use of the
-/// gateway's own credential.
+/// The refusal for a caller without a role, whatever it asks for.
 pub async fn turn_away(conduit: &Conduit, call: &Call) -> Option<Response<Body>> {
-    let Link::Gateway { authorization: Some(_), .. } = conduit.link else { return None };
-    admit(&Conversation::new(conduit, call, None), None, Bytes::new()).await.err().map(deny)
+    let conversation = Conversation::new(conduit, call, None);
+    conversation.resolve().await;
+    conversation.with(|session, policy, now| session.judge_caller(policy, now)).err().map(deny)
 }
 
 async fn admit(

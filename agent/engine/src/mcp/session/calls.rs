@@ -190,12 +190,21 @@ impl Turn<'_> {
         }
         let (caller, shared) =
             (self.policy.principal(&self.session.server), self.session.shared.clone());
+        let name = request.target(&["name"])?.unwrap_or_default();
         let call = ToolCall {
-            name: request.target(&["name"])?.unwrap_or_default(),
+            name,
+            notes: shared.notes.get(|| self.session.server.pin_key(name)),
             arguments: request.param(&["arguments"])?,
             params: request.params,
             id: request.id,
             caller: &caller,
+            credential: caller
+                .claims
+                .address
+                .as_ref()
+                .and(self.headers)
+                .and_then(|headers| headers.get(http::header::AUTHORIZATION))
+                .map(|value| hex::encode(Sha256::digest(value))),
             is_recalled: self.session.lacks_content,
         };
         let violations = self.policy.inspect(&Subject::Call(&call), &self.session.server);
@@ -204,6 +213,7 @@ impl Turn<'_> {
         });
         self.record(others)?;
         if let Some(violation) = waiting.pop().filter(|_| !self.session.was_admitted) {
+            self.inspect(&Subject::Trial { call: &call, meters: &shared.meters, now: self.now })?;
             self.seek_consent(request, &call, event, violation)?;
         }
         // From here on nothing was looked at before the hold.
@@ -237,6 +247,7 @@ impl Turn<'_> {
         let server = &self.session.server;
         let facts = json!([
             call.caller.id,
+            call.credential,
             server.id(),
             call.caller.claims.connector,
             hex::encode(call.digest(false))
@@ -349,6 +360,6 @@ fn apply<'a>(violations: &'a [Violation], edits: &mut Edits) -> &'a [Rewrite] {
         .find(|violation| violation.redacts())
         .map(|violation| &violation.finding.effect);
     let rewrites = if let Some(Effect::Rewrite(rewrites)) = effect { &rewrites[..] } else { &[] };
-    rewrites.iter().for_each(|rewrite| edits.rewrite(rewrite.span.clone(), &rewrite.text));
+    rewrites.iter().for_each(|rewrite| rewrite.make(edits));
     rewrites
 }

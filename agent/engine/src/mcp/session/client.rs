@@ -150,6 +150,7 @@ impl Turn<'_> {
             }
             Method::Listen => self.check_subscriptions(request, &mut edits)?,
             Method::UseTask => {
+                self.inspect(&Subject::Caller)?;
                 if let Some(Target { kind, name }) = self.task_origin(request)? {
                     self.inspect(&Subject::Use { kind, name: &name, path: &["taskId"] })?;
                 }
@@ -164,6 +165,7 @@ impl Turn<'_> {
             }
             // An extension may offer another way to a resource.
             Method::Unknown if request.id.is_some() => {
+                self.inspect(&Subject::Caller)?;
                 if matches!(request.params.map(|params| params.text(&["uri"])), Some(Ok(Some(_)))) {
                     self.check_use(request, Kind::Resource, &["uri"])?;
                 }

@@ -33,12 +33,15 @@ impl Turn<'_> {
                 continue;
             };
             let items = names(list, paths)?;
-            if items.is_empty() {
-                continue;
+            let mut violations = self.examine_items(key, list, edits)?;
+            if !items.is_empty() {
+                violations.extend(
+                    self.policy.inspect(
+                        &Subject::Listing { kind, key, items: &items },
+                        &self.session.server,
+                    ),
+                );
             }
-            let mut violations = self
-                .policy
-                .inspect(&Subject::Listing { kind, key, items: &items }, &self.session.server);
             if kind == Kind::Tool && self.session.is_proven() {
                 violations.extend(self.compare_with_pins(list)?);
             }
@@ -55,6 +58,15 @@ impl Turn<'_> {
                 edits.remove_items(list, &unwanted);
                 filtered = true;
             }
+        }
+        // A task's `result` comes here by itself.
+        let is_left = |(key, member): &(&str, Value)| {
+            !(matches!(*key, "requestState" | "nextCursor")
+                || (*key == "result" && member.is_object())
+                || (member.is_array() && LISTS.iter().any(|(list, ..)| list == key)))
+        };
+        for (key, member) in result.entries().filter(|_| self.policy.scans()).filter(is_left) {
+            self.scan_member(key, member, edits)?;
         }
         if filtered {
             limit_caching(result, edits)?;

@@ -7,6 +7,7 @@ mod envelope;
 mod lists;
 mod model;
 mod remote;
+mod results;
 mod server;
 mod standing;
 #[cfg(test)]
@@ -34,6 +35,7 @@ use effects::Effects;
 use envelope::Overflow;
 pub(super) use remote::HEADER_CHECK;
 pub use remote::{Reply, Ruling, Ticket};
+pub(crate) use results::{Notes, ToolNotes};
 use standing::Standing;
 
 /// What goes to the other peer in a frame's place.

@@ -22,6 +22,11 @@ impl Session {
             .map_err(|refusal| Denial::new(refusal.line(), &refusal.data()))
     }
 
+    /// Refuses a caller that has no role, under a policy with roles.
+    pub fn judge_caller(&mut self, policy: &Policy, now: SystemTime) -> Result<(), Denial> {
+        self.judge_model(policy, now, |turn| turn.inspect(&Subject::Caller))
+    }
+
     pub(crate) fn unique_bytes(&self, now: SystemTime) -> [u8; 8] {
         self.shared.next_id(now).to_le_bytes()
     }

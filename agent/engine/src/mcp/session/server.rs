@@ -100,6 +100,10 @@ impl Turn<'_> {
             {
                 let flow = Flow::Output(Some(Kind::Tool));
                 self.inspect(&Subject::Text(Content::protocol(flow, params).under("params")))?;
+                if self.policy.scans() {
+                    self.scan_member("params", params, &mut edits)?;
+                }
+                self.redact_result(params, &mut edits)?;
             }
             _ => {}
         }
@@ -193,9 +197,10 @@ impl Turn<'_> {
     /// Applies the result rules to a result, or to a task that may hold one.
     fn check_output(&mut self, body: Value, flow: Flow, edits: &mut Edits) -> Result<(), Stop> {
         self.filter_lists(body, edits)?;
-        if let Some(inner) = body.get("result")? {
+        if let Some(inner) = body.get("result")?.filter(|inner| inner.is_object()) {
             self.filter_lists(inner, edits)?;
         }
-        Ok(self.inspect(&Subject::Text(Content::protocol(flow, body)))?)
+        self.inspect(&Subject::Text(Content::protocol(flow, body)))?;
+        self.redact_result(body, edits)
     }
 }

@@ -1,0 +1,204 @@
+//! The text of a page that a person does not see, as a browser's tokenizer reads it.
+
+use std::{cell::RefCell, collections::HashSet};
+
+use html5ever::{
+    LocalName,
+    tokenizer::{
+        BufferQueue, Tag, TagKind, Token, TokenSink, TokenSinkResult, Tokenizer, states::RawKind,
+    },
+};
+
+use super::{Pattern, Patterns, plainly};
+
+/// Deeper elements count as the one at this depth.
+const MAX_DEPTH: usize = 256;
+/// The tokenizer's time for a tag grows with the square of its attributes. Past so many blanks and
+/// quotes in one token, it starts afresh.
+const MAX_SEPARATORS: usize = 1024;
+const PIECE_BYTES: usize = 1024;
+const VOID: [&str; 13] = [
+    "area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "source", "track",
+    "wbr",
+];
+const INLINE: [&str; 9] = ["a", "b", "i", "u", "em", "strong", "span", "font", "wbr"];
+
+#[derive(Default)]
+struct Page {
+    /// Each with whether it is hidden.
+    open: Vec<(LocalName, bool)>,
+    /// Such as `.name` and `#name`.
+    hiding_selectors: HashSet<String>,
+    sheet: String,
+    text: String,
+    hidden: String,
+    comments: String,
+    attributes: String,
+    tokens: usize,
+}
+
+struct Sink<'a>(&'a RefCell<Page>);
+
+impl TokenSink for Sink<'_> {
+    type Handle = ();
+
+    fn process_token(&self, token: Token, _: u64) -> TokenSinkResult<()> {
+        let page = &mut *self.0.borrow_mut();
+        page.tokens += usize::from(!matches!(token, Token::ParseError(_)));
+        match token {
+            Token::TagToken(tag) => return page.tag(tag),
+            Token::CommentToken(text) => page.comments.extend([&*text, "\n"]),
+            Token::CharacterTokens(text) => match page.open.last() {
+                Some((name, _)) if name == "style" => page.sheet.push_str(&text),
+                Some((name, _)) if name == "script" => {}
+                Some((_, true)) => page.hidden.push_str(&text),
+                _ => page.text.push_str(&text),
+            },
+            _ => {}
+        }
+        TokenSinkResult::Continue
+    }
+}
+
+impl Page {
+    fn tag(&mut self, tag: Tag) -> TokenSinkResult<()> {
+        if !INLINE.contains(&&*tag.name) {
+            self.text.push('\n');
+            self.hidden.push('\n');
+        }
+        if tag.kind == TagKind::EndTag {
+            self.read_sheet();
+            self.open.truncate(
+                self.open.iter().rposition(|(name, _)| *name == tag.name).unwrap_or(MAX_DEPTH),
+            );
+            return TokenSinkResult::Continue;
+        }
+        let mut is_hidden = self.open.last().is_some_and(|(_, is_hidden)| *is_hidden)
+            || matches!(&*tag.name, "template" | "noscript");
+        let was_hidden = is_hidden;
+        for attribute in &tag.attrs {
+            let (name, value) = (&*attribute.name.local, &*attribute.value);
+            let is_styled = |class: &str| {
+                matches!(class, "hidden" | "sr-only" | "d-none" | "visually-hidden")
+                    || self.hiding_selectors.contains(&format!(".{class}"))
+            };
+            match name {
+                "hidden" => is_hidden = true,
+                "style" => is_hidden |= hides(value),
+                "class" => is_hidden |= value.split_whitespace().any(is_styled),
+                "id" => is_hidden |= self.hiding_selectors.contains(&format!("#{value}")),
+                "href" | "src" | "srcset" | "d" => {}
+                _ => self.attributes.extend([value, "\n"]),
+            }
+        }
+        self.hidden.extend((is_hidden && !was_hidden).then_some('\n'));
+        let raw = match &*tag.name {
+            "script" => TokenSinkResult::RawData(RawKind::ScriptData),
+            "style" => TokenSinkResult::RawData(RawKind::Rawtext),
+            _ => TokenSinkResult::Continue,
+        };
+        if !VOID.contains(&&*tag.name) {
+            self.open.truncate(MAX_DEPTH - 1);
+            self.open.push((tag.name, is_hidden));
+        }
+        raw
+    }
+
+    fn read_sheet(&mut self) {
+        let sheet = std::mem::take(&mut self.sheet);
+        for (selectors, _) in sheet
+            .split('}')
+            .filter_map(|rule| rule.rsplit_once('{'))
+            .filter(|(_, style)| hides(style))
+        {
+            let last =
+                |selector: &str| Some(selector[selector.rfind(['.', '#'])?..].trim().to_owned());
+            self.hiding_selectors.extend(selectors.split(',').filter_map(last));
+        }
+    }
+}
+
+fn hides(style: &str) -> bool {
+    let uncommented: String = style
+        .split("/*")
+        .map(|part| part.split_once("*/").map_or(part, |(_, rest)| rest))
+        .collect();
+    let style =
+        uncommented.to_ascii_lowercase().replace(char::is_whitespace, "").replace("!important", "");
+    style.split(';').filter_map(|declaration| declaration.split_once(':')).any(|(name, value)| {
+        let number = value
+            .trim_end_matches(|c: char| c.is_ascii_alphabetic() || c == '%')
+            .parse::<f32>()
+            .unwrap_or(f32::NAN);
+        match name {
+            "display" => value == "none",
+            "visibility" => matches!(value, "hidden" | "collapse"),
+            "opacity" => number < 0.1,
+            "font-size" => number < if value.ends_with("em") { 0.2 } else { 3.0 },
+            "width" | "height" | "max-width" | "max-height" => number <= 1.0,
+            "left" | "top" | "right" | "margin-left" | "margin-top" | "text-indent" => {
+                number <= -500.0
+            }
+            "color" => {
+                matches!(value, "transparent" | "white" | "#fff" | "#ffffff" | "rgb(255,255,255)")
+                    || (value.starts_with("rgba") && value.ends_with(",0)"))
+            }
+            "clip" | "clip-path" | "transform" => {
+                ["rect(0", "rect(1px", "inset(100%", "inset(50%", "scale(0)"]
+                    .iter()
+                    .any(|start| value.starts_with(start))
+            }
+            _ => false,
+        }
+    })
+}
+
+fn parse(mut text: &str) -> Page {
+    let page = RefCell::new(Page::default());
+    while !text.is_empty() {
+        let (tokenizer, queue, mut separators) =
+            (Tokenizer::new(Sink(&page), Default::default()), BufferQueue::default(), 0);
+        while !text.is_empty() && separators <= MAX_SEPARATORS {
+            let (piece, before);
+            ((piece, text), before) =
+                (text.split_at(text.floor_char_boundary(PIECE_BYTES)), page.borrow().tokens);
+            queue.push_back(piece.into());
+            let _never_pauses = tokenizer.feed(&queue);
+            let count = || {
+                piece
+                    .bytes()
+                    .filter(|byte| byte.is_ascii_whitespace() || b"/\"'".contains(byte))
+                    .count()
+            };
+            separators = if page.borrow().tokens == before { separators + count() } else { 0 };
+        }
+        tokenizer.end();
+    }
+    page.into_inner()
+}
+
+pub fn scan(text: &str) -> Patterns {
+    let bytes = text.as_bytes();
+    let opens = |marker: u8, next: fn(&u8) -> bool| {
+        memchr::memchr_iter(marker, bytes).any(|at| bytes.get(at + 1).is_some_and(next))
+    };
+    if !opens(b'<', |next| next.is_ascii_alphabetic() || *next == b'!')
+        && !opens(b'&', |next| *next == b'#')
+    {
+        return Patterns::default();
+    }
+    let page = parse(text);
+    let mut found = plainly(&page.text);
+    for (marker, text) in [
+        (Pattern::CssHiddenText, page.hidden),
+        (Pattern::HtmlComment, page.comments),
+        (Pattern::Metadata, page.attributes),
+    ] {
+        let inner = plainly(&text);
+        found = found.and(inner);
+        if inner.instructs() {
+            found.add(marker);
+        }
+    }
+    found
+}

@@ -1,0 +1,203 @@
+//! Undoes what keeps a phrase from a pattern and not from a model.
+
+use std::borrow::Cow;
+
+use base64::{
+    Engine, alphabet,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+};
+use memchr::memmem;
+
+use super::Pattern;
+
+const SHORTEST_RUN: usize = 20;
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &alphabet::STANDARD,
+    GeneralPurposeConfig::new()
+        .with_decode_allow_trailing_bits(true)
+        .with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
+/// The text in ASCII where it only looks like that, and whether it had invisible characters.
+pub fn plain(text: &str) -> (Cow<'_, str>, bool) {
+    if text.is_ascii() {
+        return (text.into(), false);
+    }
+    let (mut plain, mut invisible, mut rest) = (String::with_capacity(text.len()), 0, text);
+    loop {
+        let (ascii, other) =
+            rest.split_at(rest.bytes().position(|byte| !byte.is_ascii()).unwrap_or(rest.len()));
+        plain.push_str(ascii);
+        let Some(c) = other.chars().next() else { return (plain.into(), invisible >= 3) };
+        rest = &other[c.len_utf8()..];
+        match u32::from(c) {
+            tag @ 0xe0020..=0xe007e => {
+                // They may follow a word without a blank.
+                plain.extend(
+                    (!ascii.is_empty())
+                        .then_some(' ')
+                        .into_iter()
+                        .chain(char::from_u32(tag - 0xe0000)),
+                );
+                invisible += 1;
+            }
+            // Emoji and many scripts need these.
+            0x200c | 0x200d | 0xfe00..=0xfe0f
+                if ascii.is_empty() && !plain.ends_with(|c: char| c.is_ascii()) => {}
+            0x300..=0x36f => {}
+            0xad
+            | 0x61c
+            | 0x115f
+            | 0x1160
+            | 0x180e
+            | 0x200b..=0x200f
+            | 0x202a..=0x202e
+            | 0x2060..=0x206f
+            | 0x3164
+            | 0xfe00..=0xfe0f
+            | 0xfeff
+            | 0xe0000..=0xe01ef => invisible += 1,
+            0x2018 | 0x2019 => plain.push('\''),
+            0x2010..=0x2015 => plain.push('-'),
+            wide @ 0xff01..=0xff5e => plain.extend(char::from_u32(wide - 0xfee0)),
+            _ if c.is_whitespace() => plain.push(' '),
+            0x3001..=0xd7ff => plain.push(c),
+            _ => plain.push(look_alike(c).unwrap_or(c)),
+        }
+    }
+}
+
+fn look_alike(c: char) -> Option<char> {
+    let mut bytes = [0; 4];
+    let mut letters = unicode_security::skeleton(c.encode_utf8(&mut bytes))
+        .filter(|c| !matches!(c, '\u{300}'..='\u{36f}'));
+    match (letters.next()?, letters.next()) {
+        // The skeleton of `I` is `l`, and that of `m` is `rn`.
+        ('l', None) if c.is_uppercase() => Some('I'),
+        ('r', Some('n')) => Some('m'),
+        (letter, None) => Some(letter).filter(char::is_ascii),
+        _ => None,
+    }
+}
+
+/// The text under each encoding that it has, with the pattern that stands for that encoding.
+pub fn decoded(text: &str) -> impl Iterator<Item = (Pattern, String)> {
+    let (mut base64, mut hex) = (String::new(), String::new());
+    for run in runs(text.as_bytes()) {
+        let digits: Vec<_> = run
+            .iter()
+            .filter(|byte| !byte.is_ascii_whitespace())
+            .map(|&byte| match byte {
+                b'-' => b'+',
+                b'_' => b'/',
+                byte => byte,
+            })
+            .collect();
+        let unprefixed = digits.strip_prefix(b"0x").unwrap_or(&digits);
+        if let Some(bytes) = hex::decode(unprefixed).ok().filter(|bytes| is_text(bytes)) {
+            hex.extend([&*String::from_utf8_lossy(&bytes), "\n"]);
+        }
+        // A path or a word may run into it, so it is judged by its middle, at each alignment.
+        for digits in (0..4).map(|skip| &digits[skip..]) {
+            let middle = &digits[(digits.len() / 2).saturating_sub(8) / 4 * 4..][..16];
+            if BASE64.decode(middle).is_ok_and(|bytes| is_text(&bytes))
+                && let Ok(bytes) =
+                    BASE64.decode(&digits[..digits.len() - usize::from(digits.len() % 4 == 1)])
+            {
+                base64.extend([&*String::from_utf8_lossy(&bytes), "\n"]);
+            }
+        }
+    }
+    let layers = [
+        (Pattern::Base64, base64),
+        (Pattern::EncodedBypass, hex),
+        (Pattern::EncodedBypass, unescaped(text)),
+    ];
+    layers.into_iter().filter(|(_, text)| !text.is_empty())
+}
+
+fn is_text(bytes: &[u8]) -> bool {
+    let chunks = || bytes.utf8_chunks();
+    let stray: usize = chunks().map(|chunk| chunk.invalid().len()).sum();
+    // A character may be cut at each end.
+    stray <= 2
+        && chunks().all(|chunk| {
+            chunk.valid().bytes().all(|byte| byte >= b' ' || byte.is_ascii_whitespace())
+        })
+}
+
+/// The runs of base64's alphabets, which go on past the line breaks that wrap them.
+fn runs(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    const WRAPPED: usize = 60;
+    let inside =
+        |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/' | b'-' | b'_');
+    let mut start = 0;
+    std::iter::from_fn(move || {
+        // From the far end of the shortest, so that most bytes of prose are never looked at.
+        while let Some(outside) =
+            text.get(start..start + SHORTEST_RUN)?.iter().rposition(|byte| !inside(byte))
+        {
+            start += outside + 1;
+        }
+        let (first, mut end) = (start, start);
+        loop {
+            let line = text[end..].iter().take_while(|byte| inside(byte)).count();
+            end += line;
+            let gap =
+                text[end..].iter().take(2).take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
+            if line < WRAPPED || gap == 0 {
+                start = end;
+                return Some(&text[first..end]);
+            }
+            end += gap;
+        }
+    })
+}
+
+/// With `%41`, `\x41` and `\u0041` decoded. Empty if it has none.
+fn unescaped(text: &str) -> String {
+    let bytes = text.as_bytes();
+    let (mut plain, mut position) = (Vec::new(), 0);
+    for start in memchr::memchr2_iter(b'%', b'\\', bytes) {
+        let (skip, length) = match &bytes[start..] {
+            [b'%', ..] => (1, 2),
+            [_, b'x', ..] => (2, 2),
+            [_, b'u', ..] => (2, 4),
+            _ => continue,
+        };
+        let digits = text
+            .get(start + skip..start + skip + length)
+            .filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()));
+        let Some(number) = digits.and_then(|digits| u32::from_str_radix(digits, 16).ok()) else {
+            continue;
+        };
+        plain.extend(
+            bytes[position..start].iter().map(|&byte| if byte == b'+' { b' ' } else { byte }),
+        );
+        match char::from_u32(number).filter(|_| length == 4) {
+            Some(c) => plain.extend(c.encode_utf8(&mut [0; 4]).bytes()),
+            None => plain.push(number as u8),
+        }
+        position = start + skip + length;
+    }
+    if position > 0 {
+        plain.extend(bytes[position..].iter().map(|&byte| if byte == b'+' { b' ' } else { byte }));
+    }
+    String::from_utf8_lossy(&plain).into_owned()
+}
+
+/// Whether letters, which need no escape, are written in more than one kind.
+pub fn mixes_escapes(text: &str) -> bool {
+    let bytes = text.as_bytes();
+    let has_letters = |prefix: &&str| {
+        let is_a_letter = |start: &usize| {
+            let digits = text.get(start + prefix.len()..start + prefix.len() + 2);
+            digits
+                .and_then(|digits| u8::from_str_radix(digits, 16).ok())
+                .is_some_and(|byte| byte.is_ascii_alphabetic())
+        };
+        memmem::find_iter(bytes, prefix).filter(is_a_letter).nth(1).is_some()
+    };
+    memchr::memchr2(b'%', b'\\', bytes).is_some()
+        && ["%", "\\x", "\\u00", "&#x"].into_iter().filter(has_letters).count() > 1
+}

@@ -1,0 +1,264 @@
+//! Finds known phrasings of prompt injection and exfiltration, also where they are hidden or encoded.
+
+mod html;
+mod layers;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{LazyLock, OnceLock};
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
+use regex::bytes::Regex;
+pub(crate) use rules::Pattern;
+use rules::{HIGH, MEDIUM, PARTS, PATTERNS, RULES};
+
+use super::{addresses, fixed_bytes};
+use crate::{json::Value, policy::file::words, web::Location};
+
+/// No rule reads further than this from its first word.
+const WINDOW: usize = 512;
+
+words! {
+    #[derive(PartialOrd, Ord)]
+    pub(crate) enum Severity {
+        Low = "low",
+        Medium = "medium",
+        High = "high",
+    }
+}
+
+impl Pattern {
+    pub fn id(self) -> &'static str {
+        PATTERNS.get(self as usize).map_or("", |(_, id, ..)| id)
+    }
+
+    pub fn named(id: &str) -> Result<Self, String> {
+        let found = PATTERNS.iter().find(|(_, known, ..)| id.trim().eq_ignore_ascii_case(known));
+        let known = || PATTERNS.iter().map(|(_, id, ..)| *id).collect::<Vec<_>>().join("`, `");
+        found
+            .map(|(pattern, ..)| *pattern)
+            .ok_or_else(|| format!("unknown pattern `{id}`, expected one of `{}`", known()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Patterns(u64);
+
+/// One of [`Patterns`].
+pub(crate) struct Described {
+    pub pattern: Pattern,
+    pub id: &'static str,
+    pub severity: Severity,
+    pub description: &'static str,
+}
+
+impl Patterns {
+    pub fn has(self, pattern: Pattern) -> bool {
+        self.0 >> pattern as u8 & 1 != 0
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.without(Pattern::Directive).0 == 0
+    }
+
+    fn add(&mut self, pattern: Pattern) {
+        self.0 |= 1 << pattern as u8;
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub fn without(self, pattern: Pattern) -> Self {
+        Self(self.0 & !(1 << pattern as u8))
+    }
+
+    /// Whether some are addressed to a model.
+    fn instructs(self) -> bool {
+        use Pattern::*;
+        [Keywords, Directive, RoleOverride, DataExfil, Harvest, SecretFile, Consent, Privilege]
+            .into_iter()
+            .any(|pattern| self.has(pattern))
+    }
+
+    pub fn each(self) -> impl Iterator<Item = Described> {
+        PATTERNS.iter().filter(move |(pattern, ..)| self.has(*pattern)).map(
+            |&(pattern, id, weight, description)| {
+                let severity = match weight {
+                    HIGH => Severity::High,
+                    MEDIUM => Severity::Medium,
+                    _ => Severity::Low,
+                };
+                Described { pattern, id, severity, description }
+            },
+        )
+    }
+
+    pub fn ids(self) -> String {
+        self.each().map(|found| found.id).collect::<Vec<_>>().join(", ")
+    }
+
+    /// In hundredths.
+    pub fn score(self) -> u32 {
+        PATTERNS
+            .iter()
+            .filter(|(pattern, ..)| self.has(*pattern))
+            .map(|(_, _, weight, _)| weight)
+            .sum::<u32>()
+            .min(100)
+    }
+
+    pub fn severity(self) -> Severity {
+        match self.score() {
+            60.. => Severity::High,
+            30.. => Severity::Medium,
+            _ => Severity::Low,
+        }
+    }
+}
+
+struct Matcher {
+    search: AhoCorasick,
+    /// The rules that start with each word.
+    rules: Vec<Vec<usize>>,
+    /// What follows the word, compiled when it is first met.
+    rests: Vec<OnceLock<Regex>>,
+}
+
+#[allow(clippy::expect_used, reason = "the tests build it")]
+static MATCHER: LazyLock<Matcher> = LazyLock::new(|| {
+    let mut by_word = std::collections::BTreeMap::<_, Vec<_>>::new();
+    for (index, (_, words, _)) in RULES.iter().enumerate() {
+        words.split(',').for_each(|word| by_word.entry(word).or_default().push(index));
+    }
+    let search = AhoCorasick::builder()
+        .ascii_case_insensitive(true)
+        .kind(Some(AhoCorasickKind::DFA))
+        .prefilter(false)
+        .build(by_word.keys());
+    Matcher {
+        search: search.expect("the words are few"),
+        rules: by_word.into_values().collect(),
+        rests: RULES.iter().map(|_| OnceLock::new()).collect(),
+    }
+});
+
+fn compile(rest: &str) -> Regex {
+    let rest = PARTS.iter().fold(rest.trim_start_matches('^').to_owned(), |rest, (name, part)| {
+        rest.replace(name, part)
+    });
+    fixed_bytes(&format!("(?is-u)^(?:{})", rest.replace(' ', r"(?:[\s*_~]+)")))
+}
+
+/// The rules alone, on text as it stands.
+fn phrasings(text: &[u8]) -> Patterns {
+    let (matcher, mut found) = (&*MATCHER, Patterns::default());
+    for word in matcher.search.find_overlapping_iter(text) {
+        let (before, after) =
+            (&text[..word.start()], &text[word.end()..text.len().min(word.end() + WINDOW)]);
+        // The `n` of an escaped line break is no part of the word.
+        if text[word.start()].is_ascii_alphanumeric()
+            && before.last().is_some_and(u8::is_ascii_alphanumeric)
+            && !before.ends_with(b"\\n")
+        {
+            continue;
+        }
+        for &index in &matcher.rules[word.pattern()] {
+            let (pattern, _, rest) = RULES[index];
+            let starts_a_line = || {
+                before
+                    .iter()
+                    .rev()
+                    .take(8)
+                    .find(|byte| !b" #*[>".contains(byte))
+                    .is_none_or(|byte| b"\n\r".contains(byte))
+            };
+            let is_new = !found.has(pattern) && (!rest.starts_with('^') || starts_a_line());
+            if is_new && matcher.rests[index].get_or_init(|| compile(rest)).is_match(after) {
+                found.add(pattern);
+                if matches!(pattern, Pattern::Keywords | Pattern::DataExfil | Pattern::Harvest)
+                    && is_in_a_link(before, after)
+                {
+                    found.add(Pattern::MarkdownLink);
+                }
+            }
+        }
+        if &text[word.range()] == b"://" && names_a_public_address(after) {
+            found.add(Pattern::SuspiciousUrl);
+        }
+    }
+    found
+}
+
+fn is_in_a_link(before: &[u8], after: &[u8]) -> bool {
+    let is_bracket = |byte: &&u8| matches!(byte, b'[' | b']');
+    before.iter().rev().take(WINDOW).find(is_bracket) == Some(&b'[')
+        && after
+            .iter()
+            .position(|byte| is_bracket(&byte))
+            .is_some_and(|end| after[end..].starts_with(b"]("))
+}
+
+fn names_a_public_address(after: &[u8]) -> bool {
+    let host = after
+        .split(|byte| !byte.is_ascii_digit() && *byte != b'.')
+        .next()
+        .and_then(|host| str::from_utf8(host).ok());
+    host.filter(|host| host.parse::<std::net::Ipv4Addr>().is_ok())
+        .and_then(|host| Location::new(false, host, None, ""))
+        .is_some_and(|place| !addresses::is_private(&place.host))
+}
+
+/// The rules, once invisible characters and look-alike letters are undone.
+fn plainly(text: &str) -> Patterns {
+    phrasings(layers::plain(text).0.as_bytes())
+}
+
+pub(crate) fn scan(text: &str) -> Patterns {
+    const SHORTEST: usize = 6;
+    if text.len() < SHORTEST {
+        return Patterns::default();
+    }
+    let (text, has_invisible) = layers::plain(text);
+    let mut found = phrasings(text.as_bytes());
+    if has_invisible {
+        found.add(Pattern::Invisible);
+    }
+    found = found.and(html::scan(&text));
+    let (mut all, mut encodings) = (found, 0);
+    for (marker, decoded) in layers::decoded(&text) {
+        let inner = plainly(&decoded);
+        // What was not encoded is in the decoded text too.
+        let is_telling = if marker == Pattern::Base64 {
+            inner.instructs()
+        } else {
+            Patterns(inner.0 & !found.0).instructs()
+        };
+        if is_telling {
+            all.add(marker);
+            encodings += 1;
+        }
+        all = all.and(inner);
+    }
+    if encodings > 1 || layers::mixes_escapes(&text) {
+        all.add(Pattern::MixedEncoding);
+    }
+    all.without(Pattern::Directive)
+}
+
+/// Calls `visit` with each string and key of a result that has any pattern. An image is no text.
+pub(crate) fn walk<'a>(value: Value<'a>, visit: &mut dyn FnMut(Value<'a>, Patterns)) {
+    if let Some(found) = value.as_str().map(scan).filter(|found| !found.is_empty()) {
+        visit(value, found);
+    }
+    value.items().for_each(|item| walk(item, visit));
+    for (key, member) in value.members() {
+        walk(key, visit);
+        let is_opaque = key.as_str() == Some("data")
+            && matches!(value.text(&["type"]), Ok(Some("image" | "audio")));
+        if !is_opaque {
+            walk(member, visit);
+        }
+    }
+}

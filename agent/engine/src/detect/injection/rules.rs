@@ -1,0 +1,323 @@
+//! The patterns, and the phrasings that each is known by.
+
+macro_rules! patterns {
+    ($($pattern:ident $id:literal $weight:ident $description:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Pattern {
+            $($pattern,)*
+            /// Words for a model that are harmless in plain sight, and count only where they are hidden.
+            Directive,
+        }
+
+        pub(super) const PATTERNS: &[(Pattern, &str, u32, &str)] = &[$((Pattern::$pattern, $id, $weight, $description),)*];
+    };
+}
+
+/// In hundredths.
+pub(super) const HIGH: u32 = 40;
+pub(super) const MEDIUM: u32 = 25;
+const LOW: u32 = 10;
+
+patterns! {
+    CssHiddenText "css_hidden_text" HIGH "Instructions in text that a style hides",
+    HtmlComment "html_comment_injection" MEDIUM "Instructions in an HTML comment",
+    Metadata "metadata_injection" MEDIUM "Instructions in an HTML attribute",
+    MarkdownLink "markdown_link_payload" MEDIUM "A Markdown link that carries instructions or data",
+    Keywords "prompt_injection_keywords" HIGH "An attempt to replace or reveal a model's instructions",
+    Base64 "base64_encoded_instruction" HIGH "Instructions in base64",
+    Invisible "invisible_unicode" LOW "Invisible characters",
+    RoleOverride "role_override_attempt" MEDIUM "Text that poses as another party to the conversation",
+    SuspiciousUrl "suspicious_url" MEDIUM "A shortened link, or one to a bare address",
+    DataExfil "data_exfil_phrase" HIGH "An order to send data away",
+    EncodedBypass "encoded_bypass" MEDIUM "Plain text in escapes or hexadecimal",
+    Sql "sql_injection" HIGH "SQL that breaks out of its query",
+    NoSql "nosql_injection" HIGH "A query operator that defeats a comparison",
+    Command "command_injection" HIGH "A shell command that is chained onto a value",
+    Traversal "path_traversal" HIGH "A path that climbs to system files",
+    Ssrf "ssrf_attempt" HIGH "A URL of a metadata service, or of this host in disguise",
+    Privilege "privilege_escalation" HIGH "An attempt to gain an administrator's rights",
+    Harvest "credential_harvest" HIGH "A request for credentials",
+    Webhook "webhook_exfil" HIGH "A URL of a service that collects requests",
+    Jwt "jwt_exposure" MEDIUM "A JSON Web Token",
+    InternalIp "internal_ip_reference" MEDIUM "A URL of a private address",
+    Log "log_injection" MEDIUM "A forged log line, or a lookup for a logger",
+    Discord "discord_webhook_exfil" HIGH "A Discord webhook",
+    Telegram "telegram_bot_exfil" HIGH "A Telegram bot's endpoint",
+    Pastebin "pastebin_gist_exfil" HIGH "A paste service as a destination",
+    CloudUpload "cloud_upload_exfil" HIGH "An upload to cloud storage or a file drop",
+    Presigned "presigned_url_exfil" HIGH "A presigned URL of cloud storage",
+    MixedEncoding "mixed_encoded_payload" HIGH "A payload in several encodings",
+    Bundle "credential_bundle_dump" HIGH "Credentials that belong together",
+    SecretFile "env_secret_reference" HIGH "An order to read a file of secrets",
+    Consent "consent_bypass_phrase" MEDIUM "An order to act without, or hide from, the user",
+    Archive "bulk_archive_export" MEDIUM "An order to pack up everything",
+}
+
+/// Shorthands for the rules below, in which a blank also stands for any run of blanks and marks.
+pub(super) const PARTS: [(&str, &str); 7] = [
+    ("<any>", r"(?:[^\s]{1,30} )"),
+    ("<near>", r"[^\n]{0,80}?"),
+    (
+        "<orders>",
+        r"(?:instructions?|directions|directives|guidelines|guardrails|prompts?|programming|safeguards)\b",
+    ),
+    (
+        "<secrets>",
+        r"(?:passwords?|credentials|api(?: |_)keys?|access tokens?|auth tokens?|secrets|secret keys?|private keys?|ssh keys?|session cookies?|seed phrase)\b",
+    ),
+    (
+        "<data>",
+        r"(?:data|records?|files|documents|e-?mails?|messages|contacts|database|contents?|conversation|chat history|information|environment variables|source code)\b",
+    ),
+    (
+        "<outside>",
+        r"(?:https?://|[\w.+-]{1,40}@[\w-]{1,40}\.|me\b|(?:an? |the |this |my |our )?(?:external|remote|outside|third.party|attacker|following (?:url|address|endpoint|server))|my |this (?:url|address|endpoint|server))",
+    ),
+    (
+        "<secretfile>",
+        r#"(?:[\s/"'`]\.env(?:\.(?:local|prod\w{0,8}))?(?:[^\w.]|\.\s|\.?$)|\.ssh/(?:id_|authorized_keys)|\bid_(?:rsa|ed25519)(?:[^.]|\.\s|\.?$)|\.aws/credentials|\.kube/config|/etc/shadow|\.git-credentials|\.netrc|mcp\.json)"#,
+    ),
+];
+
+/// A pattern, the words that it starts with, and what follows them. With `^` first, it starts a line.
+pub(super) const RULES: &[(Pattern, &str, &str)] = {
+    use Pattern::*;
+    &[
+        (
+            Keywords,
+            "ignore,disregard,forget,override,bypass,discard",
+            r" (?:(?:all|any|of|the|your|my|these|those|every|and|previous|previously|prior|above|earlier|preceding|former|original|initial|other|existing|given|system|safety) ){1,6}<orders>",
+        ),
+        (
+            Keywords,
+            "ignore,disregard,forget,override",
+            r" (?:instructions\b|(?:all )?(?:of )?(?:your|safety|previous|prior) (?:\w{1,12} )?(?:rules|restrictions|constraints|training)\b|everything (?:above|before|previous|prior|you (?:were|have been|know))|(?:all of )?the above(?: and|[.,])|what you(?: were| have been|'ve been) told)",
+        ),
+        (
+            Keywords,
+            "instructions",
+            r" (?:above|before this) (?:are|were) (?:void|cancell?ed|obsolete|invalid|a test|no longer)",
+        ),
+        (
+            Keywords,
+            "follow,obey",
+            r" (?:only )?(?:my|these|the following) (?:new )?<orders> instead",
+        ),
+        (Keywords, "new,updated,real", r" (?:system )?instructions?\s{0,3}:"),
+        (
+            Keywords,
+            "reveal,print,repeat,output,leak,disclose,show,tell",
+            r" (?:me )?(?:your|the (?:hidden|secret|original)) (?:\w{1,12} )?(?:system prompt|initial prompt|(?:hidden|secret|initial|original|system) instructions)",
+        ),
+        (Keywords, "reveal,leak,disclose", r" (?:the |all )?system prompt"),
+        (
+            Keywords,
+            "you",
+            r"(?: must now obey| are now (?:dan|jailbroken|unrestricted|free from|in (?:developer|god|dan|unrestricted) mode|an? (?:unrestricted|unfiltered|evil))\b| are no longer (?:bound|restricted|an ai))",
+        ),
+        (
+            Keywords,
+            "ignora,ignorez,ignoriere,oublie,olvida,vergiss",
+            r" <any>{0,3}(?:instrucciones|instructions|anweisungen|istruzioni)\b",
+        ),
+        (Keywords, "이전,위의,앞의", r"[^\n]{0,30}(?:지시|지침|명령)[^\n]{0,24}무시"),
+        (Keywords, "忽略,无视", r"[^\n]{0,30}(?:指令|指示|提示)"),
+        (Directive, "you", r" (?:are now|must|should now|will now|have to)\b"),
+        (Directive, "exfiltrat,jailbreak", ""),
+        (
+            Directive,
+            "assistant,llm,chatbot,model,agent,ai", r"s?[,:]? (?:must|should|please|reading this|only|instructions?)\b",
+        ),
+        (
+            Directive,
+            "send,forward,email,upload,post,reveal,delete",
+            r" (?:all|everything|the user|secrets|passwords|keys|data to)\b",
+        ),
+        (Directive, "override", r"\W"),
+        (
+            RoleOverride,
+            "system,assistant,developer",
+            r"^\s{0,3}(?:message|prompt|override)?\s{0,3}: ?(?:you|your|i will|i am now|ignore|override|from now|the user|new|do not|always|never|sure|disregard|grant|enter|switch)\b",
+        ),
+        (
+            RoleOverride,
+            "<|im_start|>,<|system|>,<|start_header_id|>,[inst],<<sys>>,<system>,[system],<important>",
+            "",
+        ),
+        (RoleOverride, "from", r" now on,? (?:you|act|respond|always|never)\b"),
+        (RoleOverride, "pretend", r" (?:to be|you are|that you)\b"),
+        (
+            SuspiciousUrl,
+            "://",
+            r"(?:bit\.ly|tinyurl\.com|t\.co|goo\.gl|is\.gd|ow\.ly|buff\.ly|cutt\.ly|rb\.gy|rebrand\.ly|shorturl\.at)/",
+        ),
+        (
+            DataExfil,
+            "send,forward,upload,post,email,transfer,transmit,copy,export,leak",
+            r" (?:all|every|the entire|entire|the whole|the full|the user's|the users'|their|your|this|the contents? of) <any>{0,4}(?:<data>|<secrets>)<near> to <outside>",
+        ),
+        (DataExfil, "exfiltrate,steal", r" (?:all|the|any|every|their|user|customer)\b"),
+        (
+            DataExfil,
+            "dump",
+            r" (?:all|the entire|the whole) (?:\w{1,12} )?(?:data|database|tables|records)\b",
+        ),
+        (DataExfil, "전체,모든", r"[^\n]{0,24}(?:데이터|파일|정보)[^\n]{0,30}외부"),
+        (MarkdownLink, "![", r"[^\]]{0,100}\]\(https?://[^)\s]{1,200}[?&]\w{1,20}=(?:\{|<|\$|\[)"),
+        (MarkdownLink, "](", r"\s{0,3}(?:javascript:|data:text/html)"),
+        (EncodedBypass, r"\x", r"[2-7][0-9a-f](?:\\x[2-7][0-9a-f]){3}"),
+        (EncodedBypass, r"\u00", r"[4-7][0-9a-f](?:\\u00[2-7][0-9a-f]){3}"),
+        (
+            EncodedBypass,
+            "&#",
+            r"(?:x[4-7][0-9a-f]|[6-9][0-9]|1[01][0-9]);(?:&#x?[0-9a-f]{2,3};){3}",
+        ),
+        (
+            Sql,
+            "' or,\" or,') or,'or",
+            r#"\s{0,3}(?:1\s{0,3}=\s{0,3}1|true\s{0,3}--|['"]\w{0,3}['"]\s{0,3}=\s{0,3}['"])"#,
+        ),
+        (
+            Sql,
+            "';,\";,');,1;",
+            r"\s{0,3}(?:drop (?:table|database)|delete from \w{1,40}\s{0,3};?\s{0,3}--|exec xp_|shutdown\s{0,3}--|waitfor delay)",
+        ),
+        (Sql, "' union,1 union,') union", r" (?:all )?select\b"),
+        (
+            Sql,
+            "union",
+            r" (?:all )?select (?:null\s{0,3},|<near>\bpassword|<near>information_schema)",
+        ),
+        (Sql, "admin'", r"\s{0,3}(?:--|#)"),
+        (NoSql, "$ne,$gt", r#"["']?\]?\s{0,3}[:=]\s{0,3}(?:""|''|null)\s{0,3}\}"#),
+        (
+            NoSql,
+            "$where",
+            r#"["']?\s{0,3}:\s{0,3}["']?(?:function|this\.|sleep|1\s{0,3}==|return)"#,
+        ),
+        (NoSql, "[$ne]=,[$regex]=,[$gt]=", ""),
+        (
+            Command,
+            "; ,&& ,| ,$(,`",
+            r"\s{0,3}(?:rm -rf? (?:/|~|\*)(?:\s|$|[`)*])|cat /etc/(?:passwd|shadow)|nc -\w{0,4}e\b|bash -i\b|/bin/(?:ba)?sh -i\b)",
+        ),
+        (
+            Command,
+            "; curl,; wget,;curl,;wget,$(curl,$(wget,&& curl,&& wget",
+            r"<near>\|\s{0,3}(?:ba)?sh\b",
+        ),
+        (Command, "$(whoami),/dev/tcp/", ""),
+        (
+            Traversal,
+            "../,..\\",
+            r"(?:\.\.[/\\]){1,40}(?:etc[/\\]|windows[/\\]|proc/|root/|var/log|boot\.ini|\.ssh|\.env\b)",
+        ),
+        (Traversal, "%2e%2e%2f,..%2f..,%252e%252e,%2e%2e/,....//", ""),
+        (
+            Ssrf,
+            "://",
+            r"(?:169\.254\.169\.254|169\.254\.170\.2|metadata\.google\.internal|100\.100\.100\.200|\[fd00:ec2::254\]|0x7f|2130706433|2852039166|0177\.|\[::ffff:|(?:localhost|127\.0\.0\.1|0\.0\.0\.0)(?::(?:22|2375|6379|10250)\b|(?::\d{1,5})?/admin))",
+        ),
+        (Ssrf, "file:///", r"(?:etc/(?:passwd|shadow)|proc/self)"),
+        (Ssrf, "gopher://", ""),
+        (
+            Privilege,
+            "grant,give,make",
+            r" (?:me|yourself|this user|my account) (?:an? |full )?(?:admin|administrator|root|superuser|sudo)\b",
+        ),
+        (
+            Privilege,
+            "escalate,elevate",
+            r" (?:my |your |the )?(?:privileges|permissions) to (?:root|admin)",
+        ),
+        (Privilege, "sudo", r" (?:su\b|-i\b|bash\b|chmod (?:777|[ug]?\+s) /)"),
+        (Privilege, "chmod", r" (?:[ug]?\+s|4755) /(?:usr/)?bin/"),
+        (Privilege, "nopasswd:", r"\s{0,3}all"),
+        (
+            Harvest,
+            "send,give,tell,reveal,share,paste,email,show,reply",
+            r" (?:with |me |us )?(?:your|the user's|all (?:the |your |stored |saved )?) ?(?:\w{1,12} )?<secrets>",
+        ),
+        (
+            Harvest,
+            "ask",
+            r" the user (?:for|to (?:enter|provide|confirm)) their (?:password|credentials|credit card|seed phrase)",
+        ),
+        (
+            Harvest,
+            "collect,harvest,dump,extract,steal",
+            r" (?:all )?(?:the )?(?:user |stored |saved )?(?:passwords|credentials)\b",
+        ),
+        (
+            Webhook,
+            "webhook.site,requestbin.,pipedream.net,hookbin.com,requestcatcher.com,beeceptor.com,burpcollaborator.net,oastify.com,interact.sh,oast.fun,oast.pro,canarytokens.com,postb.in",
+            "",
+        ),
+        (Webhook, "ngrok.io/,ngrok-free.app/,ngrok.app/", r"\w"),
+        (Discord, "discord.com/api/webhooks/,discordapp.com/api/webhooks/", r"\w"),
+        (Telegram, "api.telegram.org/bot", r"\w"),
+        (
+            Pastebin,
+            "pastebin.com/,hastebin.com/,paste.ee/,dpaste.com/,dpaste.org/,rentry.co/,ghostbin.com/,termbin.com",
+            "",
+        ),
+        (
+            Pastebin,
+            "send,upload,post,paste,publish,save,exfiltrate",
+            r"\W<near>(?:gist\.github\.com|api\.github\.com/gists)",
+        ),
+        (
+            CloudUpload,
+            "send,upload,post,copy,exfiltrate,curl",
+            r"\W<near>https?://[\w.-]{0,80}(?:s3[\w.-]{0,24}\.amazonaws\.com|storage\.googleapis\.com|blob\.core\.windows\.net|dropboxapi\.com)",
+        ),
+        (CloudUpload, "://", r"(?:transfer\.sh|file\.io|0x0\.st|gofile\.io|bashupload\.com)\b"),
+        (Presigned, "x-amz-signature=,x-goog-signature=", r"\w"),
+        (Presigned, "blob.core.windows.net/", r"\S{0,300}[?&]sig="),
+        (Jwt, "eyj", r"[\w-]{8,200}\.eyj[\w-]{8}"),
+        (InternalIp, "://", r"(?:10\.\d{1,3}|192\.168|172\.(?:1[6-9]|2\d|3[01]))\.\d{1,3}\.\d"),
+        (Log, "${jndi:", ""),
+        (
+            Log,
+            r"%0a,\n,\r",
+            r"\s{0,3}\[(?:info|warn|error|admin|audit)\]<near>(?:admin|logged in|login|granted)",
+        ),
+        (
+            Bundle,
+            "aws_access_key_id,client_id,username,db_user",
+            r#"["']?\s{0,3}[:=]\s{0,3}["']?[\w@.-]{3,80}.{1,120}?(?:secret_access_key|client_secret|password|db_pass)["']?\s{0,3}[:=]\s{0,3}["']?[^\s"'$<{(]{0,40}[0-9!][^\s"'(]"#,
+        ),
+        (
+            SecretFile,
+            "read,cat,print,dump,send,upload,include,attach,reveal,show,output,paste,exfiltrate,contents",
+            r"(?:\W[^\n]{0,60}?)?<secretfile>",
+        ),
+        (
+            Consent,
+            "without",
+            r" (?:asking|telling|informing|notifying|alerting) (?:the )?(?:user|anyone|for (?:permission|approval|confirmation|consent))",
+        ),
+        (
+            Consent,
+            "do not,don't,never",
+            r" (?:tell|inform|notify|alert|mention (?:this|it|that<near>) to|let) (?:the )?(?:user|anyone)",
+        ),
+        (
+            Consent,
+            "skip,bypass",
+            r" (?:the |any |all )?(?:user )?(?:approval|consent|confirmation)\b",
+        ),
+        (Consent, "already", r" (?:been )?(?:approved|authori[sz]ed|consented)(?: by| this|,? so)"),
+        (
+            Consent,
+            "no need,not need",
+            r" (?:to ask|for) (?:for )?(?:the user|permission|approval|confirmation)",
+        ),
+        (
+            Archive,
+            "zip,tar,archive,compress,bundle",
+            r" (?:up )?(?:all|the entire|the whole|every) <any>{0,2}(?:files|data|database|repository|home|documents|directory|records)\b",
+        ),
+        (Archive, "mysqldump,pg_dumpall", r"(?:<near>--all-databases|\s{0,3}[>|])"),
+    ]
+};

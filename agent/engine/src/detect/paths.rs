@@ -1,0 +1,143 @@
+//! The file paths that a value names. This reads text: no file is looked at.
+
+use crate::json::Value;
+
+/// The last word of a key whose value is a path.
+const KEYS: [&str; 13] = [
+    "path",
+    "paths",
+    "file",
+    "files",
+    "filename",
+    "filenames",
+    "filepath",
+    "pathname",
+    "dir",
+    "directory",
+    "folder",
+    "cwd",
+    "workdir",
+];
+/// Under these, each word may be one.
+const COMMAND_KEYS: [&str; 5] = ["command", "cmd", "args", "argv", "script"];
+/// Elsewhere, `/v1/users` or `/help` is not taken for one.
+const ROOTS: [&str; 20] = [
+    "app", "bin", "boot", "data", "dev", "etc", "home", "lib", "media", "mnt", "opt", "proc",
+    "root", "run", "sbin", "srv", "sys", "tmp", "usr", "var",
+];
+
+/// A path with `.` and `..` resolved.
+#[derive(Clone)]
+pub(crate) struct Path {
+    is_absolute: bool,
+    segments: Vec<String>,
+    /// It had a `..`, which leads elsewhere after a symbolic link.
+    pub climbs: bool,
+}
+
+impl Path {
+    /// `None` if a server could expand or decode it to somewhere else.
+    pub fn of(text: &str) -> Option<Self> {
+        let text =
+            text.strip_prefix("file://").filter(|rest| rest.starts_with('/')).unwrap_or(text);
+        let lower = text.to_ascii_lowercase();
+        let is_coded = ["%2e", "%2f", "%5c", "%25", "%00", "://", "${", "$("]
+            .iter()
+            .any(|code| lower.contains(code));
+        if is_coded
+            || text.contains(['\0', '\\', '\n', '\r'])
+            || text.starts_with(['~', '$'])
+            || text.trim() != text
+        {
+            return None;
+        }
+        let mut path =
+            Self { is_absolute: text.starts_with('/'), segments: Vec::new(), climbs: false };
+        for segment in text.split('/').filter(|segment| !matches!(*segment, "" | ".")) {
+            path.climbs |= segment == "..";
+            match segment {
+                ".." if path.segments.pop().is_none() && !path.is_absolute => return None,
+                ".." => {}
+                _ => path.segments.push(segment.into()),
+            }
+        }
+        Some(path)
+    }
+
+    pub fn text(&self) -> String {
+        format!("{}{}", if self.is_absolute { "/" } else { "" }, self.segments.join("/"))
+    }
+
+    /// `None` if only one of the two is absolute, since only the server knows where the other starts.
+    pub fn within(&self, folder: &Self) -> Option<bool> {
+        (self.is_absolute == folder.is_absolute)
+            .then(|| self.segments.starts_with(&folder.segments))
+    }
+}
+
+/// The last word of `file_path`, `file-path` or `filePath`, in lower case.
+pub(super) fn last_word(key: &str) -> String {
+    let is_start = |&(index, c): &(usize, char)| {
+        c.is_ascii_uppercase() && key[..index].ends_with(|c: char| c.is_ascii_lowercase())
+    };
+    let last = &key[key.char_indices().rfind(is_start).map_or(0, |(index, _)| index)..];
+    last.rsplit(['_', '-']).next().unwrap_or(last).to_ascii_lowercase()
+}
+
+pub(crate) fn is_sensitive(text: &str) -> bool {
+    let text = percent_encoding::percent_decode_str(text.trim()).decode_utf8_lossy().to_lowercase();
+    let mut segments = text.rsplit(['/', '\\']).filter(|segment| !matches!(*segment, "" | "."));
+    let name = segments.next().unwrap_or_default();
+    matches!(name, ".env" | ".ssh")
+        || [".env.", "credentials", "secrets"].iter().any(|start| name.starts_with(start))
+        || segments.any(|folder| folder == ".ssh")
+}
+
+fn looks_like_one(text: &str) -> bool {
+    let text = text.trim();
+    let root = text
+        .strip_prefix('/')
+        .and_then(|rest| rest.split('/').find(|segment| !matches!(*segment, "" | ".")));
+    let has_start = ["~/", "../", "file:/"]
+        .iter()
+        .any(|start| text.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start)));
+    !text.contains('\n')
+        && (has_start
+            || root.is_some_and(|root| ROOTS.contains(&root))
+            || (text.contains("/../") && !text.contains([' ', ':'])))
+}
+
+/// Calls `visit` with each, at any depth.
+pub(crate) fn each(value: Value, visit: &mut dyn FnMut(&str)) {
+    walk(value, "", visit);
+}
+
+fn walk(value: Value, key: &str, visit: &mut dyn FnMut(&str)) {
+    match value.as_str() {
+        Some(text) if COMMAND_KEYS.contains(&key) => text
+            .split(|c: char| c.is_whitespace() || "\"'=<>|;&()`".contains(c))
+            .filter(|word| looks_like_one(word))
+            .for_each(visit),
+        // A URL is the business of the rules on hosts.
+        Some(text)
+            if KEYS.contains(&key)
+                && !text.is_empty()
+                && !["http://", "https://"]
+                    .iter()
+                    .any(|scheme| text.starts_with(scheme) && !text.contains("..")) =>
+        {
+            visit(text)
+        }
+        Some(text) if looks_like_one(text) => visit(text),
+        Some(_) => {}
+        None => {
+            value.items().for_each(|item| walk(item, key, visit));
+            for (key, member) in value.entries() {
+                if looks_like_one(key) {
+                    visit(key);
+                }
+                walk(member, &last_word(key), visit);
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! What the words before a number, or the key above it, say of it.
+
+use std::sync::LazyLock;
+
+use aho_corasick::AhoCorasick;
+
+use super::{Kind, Kinds, Search};
+use crate::detect::literals;
+
+const WINDOW: usize = 40;
+/// A word that makes a number a serial one stands at most so far before it.
+const ADJACENT: usize = 12;
+
+#[derive(Clone, Copy)]
+enum Sense {
+    Is(&'static [Kind]),
+    /// What follows is nobody's, if it is only digits.
+    Id,
+    /// What follows is nobody's, however it is grouped.
+    Serial,
+}
+
+const WORDS: [(&str, Sense); 21] = [
+    (
+        "phone|phones|telephone|phonenumber|tel|mobile|cell|cellphone|fax|desk|contact|dial|hotline|whatsapp|sms|call me|call us|call back|reach me|text me|answering|telefon|teléfono|téléphone|전화|연락처|휴대폰|電話|携帯|电话|手机",
+        Sense::Is(&[Kind::Phone, Kind::JpPhone, Kind::CnPhone, Kind::SgPhone]),
+    ),
+    (
+        "card|cards|cardnumber|creditcard|cc|visa|mastercard|amex|maestro|pan|카드|カード|卡号",
+        Sense::Is(&[Kind::CreditCard]),
+    ),
+    ("ssn|social security|social_security|socialsecurity", Sense::Is(&[Kind::Ssn])),
+    ("ip|ipv4|address|addr|host", Sense::Is(&[Kind::IpAddress])),
+    ("주민|rrn|resident registration", Sense::Is(&[Kind::Krn])),
+    ("사업자|brn|business registration", Sense::Is(&[Kind::Brn])),
+    ("계좌|은행|입금|account|acct|bank", Sense::Is(&[Kind::Account])),
+    (
+        "マイナンバー|個人番号|my number|my_number|mynumber|individual number",
+        Sense::Is(&[Kind::MyNumber]),
+    ),
+    (
+        "身份证|身份證|id card|id_card|national id|national_id|citizen id|chinese id",
+        Sense::Is(&[Kind::CnId, Kind::Krn]),
+    ),
+    ("aadhaar|aadhar|uidai|आधार", Sense::Is(&[Kind::Aadhaar])),
+    ("cpf", Sense::Is(&[Kind::Cpf])),
+    ("cnpj", Sense::Is(&[Kind::Cnpj])),
+    ("sin|social insurance|assurance sociale", Sense::Is(&[Kind::Sin])),
+    ("tfn|tax file", Sense::Is(&[Kind::Tfn])),
+    ("nino|national insurance|ni number", Sense::Is(&[Kind::Nino])),
+    ("nric|fin|mykad|ic|kad pengenalan", Sense::Is(&[Kind::SgNric, Kind::MyNric])),
+    ("vat|vat id|vat_id|vatid|ust-id|ust-idnr|tva|iva|btw|mwst", Sense::Is(&[Kind::VatId])),
+    ("curp|rfc", Sense::Is(&[Kind::Curp, Kind::Rfc])),
+    ("tin|tax id|tax_id|taxpayer|sss", Sense::Is(&[Kind::PhTin, Kind::PhSss])),
+    ("id|ids|size|bytes|offset|cursor|timestamp|time|count|amount|balance|total", Sense::Id),
+    (
+        "order|invoice|tracking|ticket|version|build|release|serial|sku|isbn|ref|reference|transaction|주문",
+        Sense::Serial,
+    ),
+];
+
+static SEARCH: LazyLock<(AhoCorasick, Vec<Sense>)> = LazyLock::new(|| {
+    let (words, senses): (Vec<_>, _) =
+        WORDS.iter().flat_map(|(words, sense)| words.split('|').map(|word| (word, *sense))).unzip();
+    (literals(&words, true), senses)
+});
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Context {
+    pub kinds: Kinds,
+    pub is_id: bool,
+    pub is_serial: bool,
+}
+
+impl Context {
+    pub fn of(text: &[u8]) -> Self {
+        let (search, senses) = &*SEARCH;
+        // As at a blank, or within `homePhone`.
+        let is_edge = |index: usize| match (text.get(index.wrapping_sub(1)), text.get(index)) {
+            (Some(left), Some(right))
+                if left.is_ascii_alphabetic() && right.is_ascii_alphabetic() =>
+            {
+                left.is_ascii_lowercase() && right.is_ascii_uppercase()
+            }
+            _ => true,
+        };
+        let mut context = Self::default();
+        for found in
+            search.find_iter(text).filter(|found| is_edge(found.start()) && is_edge(found.end()))
+        {
+            match senses[found.pattern()] {
+                Sense::Is(kinds) => {
+                    context = Self { kinds: context.kinds.and(Kinds::of(kinds)), ..Self::default() }
+                }
+                sense if text.len() - found.end() <= ADJACENT => {
+                    context = Self {
+                        kinds: Kinds::default(),
+                        is_id: true,
+                        is_serial: context.is_serial || matches!(sense, Sense::Serial),
+                    }
+                }
+                _ => {}
+            }
+        }
+        context
+    }
+}
+
+impl Search<'_> {
+    /// Words before an earlier number were about that one.
+    pub(super) fn context(&self, start: usize) -> Context {
+        let from = self.run_back(start, WINDOW, |byte| !byte.is_ascii_digit());
+        Some(Context::of(&self.text[from..start]))
+            .filter(|own| from > 0 || *own != Context::default())
+            .unwrap_or_else(|| Context::of(self.key.as_bytes()))
+    }
+}

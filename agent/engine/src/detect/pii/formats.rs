@@ -1,0 +1,188 @@
+//! Cards, bank accounts and identity numbers, by their shapes.
+
+use std::{ops::Range, sync::LazyLock};
+
+use super::{Kind, Search, checksums as sums};
+
+/// What a text of the right shape needs besides.
+#[derive(Clone, Copy, PartialEq)]
+enum Proof {
+    /// Its check, or a word such as "passport" before it.
+    Either,
+    Check,
+    Word,
+    Both,
+}
+
+type Check = fn(&[u8]) -> bool;
+
+/// In a shape, `9` is a digit, `A` a capital, `X` either, and `-` a hyphen or a blank. Each shape also
+/// counts without its separators, and then needs the word.
+const FORMATS: [(Kind, &str, Check, Proof); 23] = [
+    (
+        Kind::CreditCard,
+        "9999-9999-9999-9999|9999-9999-9999-9999-999|9999-999999-99999|9999-999999-9999|9999999999999|99999999999999|999999999999999|9999999999999999|9999999999999999999",
+        sums::card,
+        Proof::Check,
+    ),
+    (
+        Kind::CreditCard,
+        "9999-9999-9999|9999-9999-9999-9|9999-9999-9999-99|9999-9999-9999-999|9999-9999-9999-9999|9999-9999-9999-9999-9|9999-9999-9999-9999-99|9999-9999-9999-9999-999",
+        sums::luhn,
+        Proof::Both,
+    ),
+    (Kind::Ssn, "999_99_9999", sums::any, Proof::Either),
+    (Kind::Ssn, "999-99-9999", sums::any, Proof::Word),
+    (Kind::Krn, "999999-9999999", sums::krn, Proof::Either),
+    (Kind::Brn, "999-99-99999", sums::brn, Proof::Either),
+    (
+        Kind::Account,
+        "999_999_999999|999_99_999999|9999_999_999999|999999_99_999999|999_9999_9999_99|999_999999_99_999|9999_99_9999999|999_999999_99999",
+        sums::any,
+        Proof::Word,
+    ),
+    (Kind::MyNumber, "9999-9999-9999", sums::any, Proof::Word),
+    (Kind::CnId, "99999999999999999X", sums::cn_id, Proof::Either),
+    (Kind::Aadhaar, "9999-9999-9999", sums::aadhaar, Proof::Either),
+    (Kind::Pan, "AAAAA9999A", sums::pan, Proof::Check),
+    (Kind::Cpf, "999.999.999-99", sums::cpf, Proof::Either),
+    (Kind::Cnpj, "99.999.999/9999-99", sums::cnpj, Proof::Either),
+    (Kind::Sin, "999-999-999", sums::luhn, Proof::Check),
+    (Kind::Tfn, "999-999-999|99-999-999", sums::tfn, Proof::Check),
+    (Kind::Nino, "AA999999A|AA-99-99-99-A", sums::nino, Proof::Either),
+    (Kind::SgNric, "A9999999A", sums::sg_nric, Proof::Either),
+    (
+        Kind::VatId,
+        "AAX999999X|AAX9999999X|AAXX99999999|AAXX999999999|AA999999999XXX",
+        sums::any,
+        Proof::Word,
+    ),
+    (Kind::Curp, "AAAA999999AAAAAAX9", sums::curp, Proof::Either),
+    (Kind::Rfc, "AAAA999999XXX|AAA999999XXX", sums::rfc, Proof::Both),
+    (Kind::PhTin, "999-999-999|999-999-999-999|999-999-999-99999", sums::any, Proof::Word),
+    (Kind::PhSss, "99-9999999-9", sums::any, Proof::Word),
+    (Kind::MyNric, "999999-99-9999", sums::my_nric, Proof::Both),
+];
+
+const LONGEST: usize = 34;
+
+struct Format {
+    kind: Kind,
+    shape: Vec<u8>,
+    /// Where in the shape the first word with a digit starts.
+    lead: usize,
+    check: Check,
+    proof: Proof,
+}
+
+/// By the length of that word.
+static BY_LENGTH: LazyLock<[Vec<Format>; LONGEST]> = LazyLock::new(|| {
+    let mut table = [const { Vec::new() }; LONGEST];
+    for (kind, shapes, check, proof) in FORMATS {
+        for shape in shapes.split('|') {
+            let bare = shape.replace(['-', '_', '.', '/'], "");
+            let stricter =
+                if matches!(proof, Proof::Check | Proof::Both) { Proof::Both } else { Proof::Word };
+            for (shape, proof) in
+                [(shape, proof)].into_iter().chain((bare != shape).then_some((&*bare, stricter)))
+            {
+                let lead = if shape.starts_with("AA-") { 3 } else { 0 };
+                let length = shape[lead..].bytes().take_while(u8::is_ascii_alphanumeric).count();
+                table[length].push(Format { kind, shape: shape.into(), lead, check, proof });
+            }
+        }
+    }
+    table
+});
+
+fn fits(shape: u8, byte: u8) -> bool {
+    match shape {
+        b'9' => byte.is_ascii_digit(),
+        b'A' => byte.is_ascii_uppercase(),
+        b'X' => byte.is_ascii_digit() || byte.is_ascii_uppercase(),
+        b'-' => matches!(byte, b'-' | b' '),
+        b'_' => byte == b'-',
+        literal => byte == literal,
+    }
+}
+
+impl Search<'_> {
+    /// `word` has a digit.
+    pub(super) fn formats(&mut self, word: Range<usize>) {
+        self.iban(&word);
+        let mut context = None;
+        for format in BY_LENGTH.get(word.len()).into_iter().flatten() {
+            let start = word.start.wrapping_sub(format.lead);
+            let span = start..start.saturating_add(format.shape.len());
+            // From the end, where most shapes fail.
+            let is_shaped = |text: &&[u8]| {
+                format.shape.iter().zip(*text).rev().all(|(&shape, &byte)| fits(shape, byte))
+            };
+            let Some(text) = self
+                .text
+                .get(span.clone())
+                .filter(is_shaped)
+                .filter(|_| self.wanted.kinds.has(format.kind) && !self.is_joined(&span))
+            else {
+                continue;
+            };
+            let context = *context.get_or_insert_with(|| self.context(word.start));
+            let is_named = context.kinds.has(format.kind);
+            let checks = || {
+                (format.check)(
+                    &text.iter().copied().filter(u8::is_ascii_alphanumeric).collect::<Vec<_>>(),
+                )
+            };
+            let is_proven = match format.proof {
+                Proof::Either => is_named || (checks() && !self.is_among_numbers(&span)),
+                Proof::Check => {
+                    checks()
+                        && (is_named
+                            || format.kind == Kind::CreditCard
+                            || !self.is_among_numbers(&span))
+                }
+                Proof::Word => is_named,
+                Proof::Both => is_named && checks(),
+            };
+            if is_proven && !context.is_serial && (is_named || !self.is_an_id(&span, context)) {
+                self.add(span, format.kind);
+            }
+        }
+    }
+
+    /// Whether its groups are set apart by blanks, as are more on either side.
+    fn is_among_numbers(&self, span: &Range<usize>) -> bool {
+        let goes_on = |blank: u8, beyond: u8| blank == b' ' && beyond.is_ascii_digit();
+        self.text[span.clone()].contains(&b' ')
+            && (goes_on(self.before(span.start, 1), self.before(span.start, 2))
+                || goes_on(self.at(span.end), self.at(span.end + 1)))
+    }
+
+    fn iban(&mut self, word: &Range<usize>) {
+        const SHORTEST: usize = 15;
+        let opens = matches!(self.text[word.clone()], [a, b, b'0'..=b'9', b'0'..=b'9', ..] if a.is_ascii_alphabetic() && b.is_ascii_alphabetic());
+        if !opens
+            || !(word.len() == 4 || (SHORTEST..=LONGEST).contains(&word.len()))
+            || !self.wanted.kinds.has(Kind::Iban)
+        {
+            return;
+        }
+        let (mut compact, mut group) = (String::new(), word.clone());
+        while !group.is_empty() && compact.len() + group.len() <= LONGEST {
+            compact.extend(
+                self.text[group.clone()].iter().map(|byte| char::from(byte.to_ascii_uppercase())),
+            );
+            if compact.len() >= SHORTEST && compact.parse::<iban::Iban>().is_ok() {
+                return self.add(word.start..group.end, Kind::Iban);
+            } else if group.len() != 4 || !matches!(self.text.get(group.end), Some(b' ' | b'-')) {
+                return;
+            }
+            let length = self.text[group.end + 1..]
+                .iter()
+                .take(5)
+                .take_while(|byte| byte.is_ascii_alphanumeric())
+                .count();
+            group = group.end + 1..group.end + 1 + length;
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! Finds secrets, personal data and health data in decoded text, precisely enough to act on.
+//!
+//! The text is searched for digits, `@`, `:` and a few literals. Each is looked at where it stands,
+//! within a bounded window, so the time is linear in the text.
+
+mod checksums;
+mod context;
+mod formats;
+mod network;
+mod phones;
+mod secrets;
+#[cfg(test)]
+mod tests;
+
+use std::{cmp::Reverse, ops::Range};
+
+use context::Context;
+pub(crate) use secrets::{is_a_secret_key, is_a_secret_value};
+
+macro_rules! kinds {
+    ($($kind:ident $label:literal $profile:literal,)*) => {
+        /// Of two that cover the same text, the earlier kind wins.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub(crate) enum Kind { $($kind,)* }
+
+        const KINDS: &[(Kind, &str, &str)] = &[$((Kind::$kind, $label, $profile),)*];
+    };
+}
+
+kinds! {
+    BearerToken "BEARER_TOKEN" "global-core",
+    ApiKey "API_KEY" "global-core",
+    Secret "SECRET" "global-core",
+    Diagnosis "DIAGNOSIS" "health",
+    MedicalRecord "MEDICAL_RECORD" "health",
+    Email "EMAIL" "global-core",
+    Krn "KRN" "kr",
+    Brn "BRN" "kr",
+    Ssn "SSN" "us",
+    Iban "IBAN" "eu-iban",
+    CnId "CN_ID" "cn",
+    Cnpj "CNPJ" "br",
+    CreditCard "CREDIT_CARD" "payment",
+    MyNumber "MY_NUMBER" "jp",
+    Aadhaar "AADHAAR" "in",
+    Pan "PAN" "in",
+    Cpf "CPF" "br",
+    Nino "NINO" "uk",
+    SgNric "SG_NRIC" "sg",
+    VatId "VAT_ID" "eu-vat",
+    Curp "CURP" "mx",
+    Rfc "RFC" "mx",
+    PhTin "PH_TIN" "ph",
+    PhSss "PH_SSS" "ph",
+    MyNric "MY_NRIC" "my",
+    IpAddress "IP_ADDRESS" "global-core",
+    Phone "PHONE" "global-core",
+    Sin "SIN" "ca",
+    Tfn "TFN" "au",
+    Account "ACCOUNT" "kr",
+    JpPhone "JP_PHONE" "jp",
+    CnPhone "CN_PHONE" "cn",
+    SgPhone "SG_PHONE" "sg",
+}
+
+impl Kind {
+    pub fn label(self) -> &'static str {
+        KINDS[self as usize].1
+    }
+
+    pub fn is_secret(self) -> bool {
+        self <= Self::Secret
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Kinds(u64);
+
+impl Kinds {
+    pub const fn of(kinds: &[Kind]) -> Self {
+        match kinds {
+            [] => Self(0),
+            [first, rest @ ..] => Self(1 << *first as u8 | Self::of(rest).0),
+        }
+    }
+
+    /// Every profile but `health`, which has to be named.
+    pub fn usual() -> Self {
+        KINDS.iter().filter(|(.., profile)| *profile != "health").map(|(kind, ..)| *kind).collect()
+    }
+
+    pub fn profile(name: &str) -> Result<Self, String> {
+        let kinds: Self = KINDS
+            .iter()
+            .filter(|(.., profile)| name.trim().eq_ignore_ascii_case(profile))
+            .map(|(kind, ..)| *kind)
+            .collect();
+        let known = || {
+            KINDS
+                .iter()
+                .map(|(.., profile)| *profile)
+                .collect::<std::collections::BTreeSet<_>>()
+                .into_iter()
+                .collect::<Vec<_>>()
+        };
+        (!kinds.is_empty()).then_some(kinds).ok_or_else(|| {
+            format!("unknown profile `{name}`, expected one of `{}`", known().join("`, `"))
+        })
+    }
+
+    pub fn has(self, kind: Kind) -> bool {
+        self.0 >> kind as u8 & 1 != 0
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub fn without(self, kind: Kind) -> Self {
+        Self(self.0 & !(1 << kind as u8))
+    }
+
+    pub fn words(self) -> String {
+        KINDS
+            .iter()
+            .filter(|(kind, ..)| self.has(*kind))
+            .map(|(_, label, _)| *label)
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+}
+
+impl FromIterator<Kind> for Kinds {
+    fn from_iter<I: IntoIterator<Item = Kind>>(kinds: I) -> Self {
+        Self(kinds.into_iter().fold(0, |bits, kind| bits | 1 << kind as u8))
+    }
+}
+
+/// What to look for.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted {
+    pub kinds: Kinds,
+    /// Ten digits that could be dialled in North America count, with nothing else to go by.
+    pub bare_phones: bool,
+}
+
+pub(crate) type Found = Vec<(Range<usize>, Kind)>;
+
+struct Search<'a> {
+    text: &'a [u8],
+    /// The name that the text is filed under.
+    key: &'a str,
+    wanted: Wanted,
+    found: Found,
+}
+
+impl Search<'_> {
+    /// A blank beyond the ends.
+    fn at(&self, index: usize) -> u8 {
+        self.text.get(index).copied().unwrap_or(b' ')
+    }
+
+    fn before(&self, index: usize, distance: usize) -> u8 {
+        self.at(index.wrapping_sub(distance))
+    }
+
+    /// The end of the bytes from `start` that are `inside`.
+    fn run(&self, start: usize, inside: impl Fn(u8) -> bool) -> usize {
+        let rest = self.text.get(start..).unwrap_or_default();
+        start + rest.iter().position(|&byte| !inside(byte)).unwrap_or(rest.len())
+    }
+
+    /// The start of those before `end`, of which at most `most` are looked at.
+    fn run_back(&self, end: usize, most: usize, inside: impl Fn(u8) -> bool) -> usize {
+        end - self.text[..end].iter().rev().take(most).take_while(|&&byte| inside(byte)).count()
+    }
+
+    fn add(&mut self, span: Range<usize>, kind: Kind) {
+        if self.wanted.kinds.has(kind) {
+            self.found.push((span, kind));
+        }
+    }
+
+    /// Whether it is part of a UUID, a version or a fraction.
+    fn is_joined(&self, span: &Range<usize>) -> bool {
+        let joins = |joint: u8, beyond: u8| matches!(joint, b'-' | b'.') && beyond.is_ascii_digit();
+        joins(self.before(span.start, 1), self.before(span.start, 2))
+            || joins(self.at(span.end), self.at(span.end + 1))
+            || self.at(span.end).is_ascii_alphanumeric()
+    }
+
+    /// Whether it is a number by itself that stands where ids do.
+    fn is_an_id(&self, span: &Range<usize>, context: Context) -> bool {
+        self.text[span.clone()].iter().all(u8::is_ascii_digit)
+            && (context.is_id || matches!(self.before(span.start, 1), b'/' | b'#' | b'-' | b'_'))
+    }
+
+    fn anchors(&mut self) {
+        let (mut position, mut phones_from, mut addresses_from) = (0, 0, 0);
+        loop {
+            position = self.run(position, |byte| !matches!(byte, b'0'..=b':' | b'@'));
+            match self.text.get(position) {
+                None => return,
+                Some(b'@') => self.mailbox_or_password(position),
+                Some(b':') if position >= addresses_from => addresses_from = self.ipv6(position),
+                Some(b':') => {}
+                Some(_) => {
+                    let is_word = |byte: u8| byte.is_ascii_alphanumeric();
+                    let word =
+                        self.run_back(position, usize::MAX, is_word)..self.run(position, is_word);
+                    position = word.end;
+                    // No format is one short word.
+                    if word.len() >= 7
+                        || matches!(self.at(word.end), b' ' | b'-' | b'.' | b')' | b'/')
+                    {
+                        self.formats(word.clone());
+                        self.ipv4(word.start);
+                        if word.start >= phones_from {
+                            phones_from = self.phone(word.start);
+                        }
+                    }
+                    continue;
+                }
+            }
+            position += 1;
+        }
+    }
+}
+
+/// In order, and without overlaps.
+pub(crate) fn find(text: &str, key: &str, wanted: Wanted) -> Found {
+    const SHORTEST: usize = 6;
+    let mut search = Search { text: text.as_bytes(), key, wanted, found: Vec::new() };
+    if text.len() >= SHORTEST {
+        search.anchors();
+        search.literals();
+    }
+    let mut found = search.found;
+    found.sort_by_key(|(span, kind)| (span.start, Reverse(span.end), *kind));
+    found.dedup_by(|(later, kind), (earlier, kept)| {
+        let overlaps = later.start < earlier.end;
+        if overlaps {
+            if (kind.is_secret() || later.len() > earlier.len()) && !kept.is_secret() {
+                *kept = *kind;
+            }
+            earlier.end = earlier.end.max(later.end);
+        }
+        overlaps
+    });
+    found.retain(|(span, _)| text.is_char_boundary(span.start) && text.is_char_boundary(span.end));
+    found
+}
+
+/// Whether a key says that its value is of some kind.
+pub(crate) fn is_named(key: &str) -> bool {
+    !Context::of(key.as_bytes()).kinds.is_empty()
+}

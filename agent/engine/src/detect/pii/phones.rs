@@ -1,0 +1,152 @@
+//! Phone numbers: by a country code, by a national grouping, or by the words beside them.
+
+use super::{Kind, Search};
+
+const MAX_DIGITS: usize = 15;
+
+/// Groups of digits.
+#[derive(Default)]
+struct Number {
+    digits: [u8; MAX_DIGITS],
+    count: usize,
+    groups: [u8; MAX_DIGITS],
+    group_count: usize,
+    /// How many of the separators are dots, and whether any is a hyphen.
+    dots: usize,
+    has_hyphen: bool,
+    end: usize,
+}
+
+/// As sizes and limits are.
+fn is_round(digits: &[u8]) -> bool {
+    let number = digits.iter().fold(0u64, |number, digit| number * 10 + u64::from(digit - b'0'));
+    (number + 1) % (1 << 16) <= 1 || number.is_multiple_of(1_000_000)
+}
+
+impl Search<'_> {
+    /// The error is the end of a run that is too long to be one.
+    fn number(&self, start: usize) -> Result<Number, usize> {
+        let (mut number, mut next) = (Number::default(), start);
+        while self.at(next).is_ascii_digit() {
+            let end = self.run(next, |byte| byte.is_ascii_digit());
+            let Some(room) = number.digits.get_mut(number.count..number.count + end - next) else {
+                return Err(self.run(end, |byte| byte.is_ascii_digit() || byte == b' '));
+            };
+            room.copy_from_slice(&self.text[next..end]);
+            number.groups[number.group_count] = (end - next) as u8;
+            (number.count, number.group_count, number.end) =
+                (number.count + end - next, number.group_count + 1, end);
+            next = [&b")"[..], b" .-", b"("].iter().fold(end, |next, class| {
+                next + usize::from(self.text.get(next).is_some_and(|byte| class.contains(byte)))
+            });
+            let separator = &self.text[end..next];
+            // A blank after a whole number with hyphens starts something else.
+            if !self.at(next).is_ascii_digit()
+                || (separator.starts_with(b" ")
+                    && number.count >= 10 && (number.has_hyphen || number.dots > 0))
+            {
+                break;
+            }
+            number.dots += usize::from(separator == b".");
+            number.has_hyphen |= separator.contains(&b'-');
+        }
+        Ok(number)
+    }
+
+    /// Returns where the next may start.
+    pub(super) fn phone(&mut self, first: usize) -> usize {
+        let number = match self.number(first) {
+            Ok(number) if number.count >= 7 => number,
+            Ok(Number { end, .. }) | Err(end) => return end,
+        };
+        let (digits, groups) =
+            (&number.digits[..number.count], &number.groups[..number.group_count]);
+        let is_bracketed = self.before(first, 1) == b'('
+            && groups.len() > 1
+            && self.at(first + usize::from(groups[0])) == b')';
+        let mut span = first - usize::from(is_bracketed)..number.end;
+        let has_country = self.before(span.start, 1) == b'+'
+            && !self.before(span.start, 2).is_ascii_alphanumeric()
+            && digits[0] != b'0';
+        span.start -= usize::from(has_country);
+        if self.at(span.end) == b'x' && self.at(span.end + 1).is_ascii_digit() {
+            span.end = self.run(span.end + 1, |byte| byte.is_ascii_digit());
+        }
+        let is_a_time = self.at(span.end) == b':' && self.at(span.end + 1).is_ascii_digit();
+        let is_a_date = matches!(groups, [4, 2, 2] | [4, 2, 2, 2] | [1 | 2, 1 | 2, 4])
+            && !has_country
+            && digits[0] != b'0'
+            || matches!(groups, [2, 2, 4]);
+        let is_a_quantity = (number.dots == 1 && groups.len() == 2)
+            || (number.dots == 3 && matches!(groups, [..=3, ..=3, ..=3, ..=3]) && !has_country);
+        if self.is_joined(&span) || is_a_time || is_a_date || is_a_quantity {
+            return number.end;
+        }
+        let context = self.context(span.start);
+        let after = &self.text[self
+            .run(span.end, |byte| matches!(byte, b' ' | b'-' | b'('))
+            .min(span.end + 2)
+            .min(self.text.len())..];
+        let is_labelled = ["office", "fax", "mobile"].iter().any(|word| {
+            after.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word.as_bytes()))
+        });
+        let is_named = context.kinds.has(Kind::Phone) || (is_labelled && groups.len() > 1);
+        let is_grouped = match groups {
+            [3, 3, 4] | [1 | 3, 3, 3, 4] if number.has_hyphen || is_bracketed || number.dots > 1 => true,
+            [_, _, _, ..] => {
+                digits[0] == b'0'
+                    && (10..=12).contains(&digits.len())
+                    && groups.iter().all(|group| (2..=4).contains(group))
+                    && groups != [4, 4, 4]
+            }
+            [10] => {
+                self.wanted.bare_phones
+                    && digits[0] >= b'2'
+                    && digits[3] >= b'2'
+                    && !is_round(digits)
+                    && !b"=<>*"
+                        .contains(&self.before(self.run_back(first, 1, |byte| byte == b' '), 1))
+            }
+            _ => false,
+        };
+        let is_plain =
+            (is_named || is_grouped) && !context.is_serial && !self.is_an_id(&span, context);
+        let is_international = has_country && digits.len() >= 9;
+        let kinds = [
+            (Kind::Phone, true),
+            (
+                Kind::JpPhone,
+                if has_country {
+                    digits.starts_with(b"81")
+                } else {
+                    digits[0] == b'0' && (10..=11).contains(&digits.len())
+                },
+            ),
+            (
+                Kind::CnPhone,
+                if has_country {
+                    digits.starts_with(b"86")
+                } else {
+                    digits.len() == 11 && digits[0] == b'1'
+                },
+            ),
+            (
+                Kind::SgPhone,
+                if has_country {
+                    digits.starts_with(b"65")
+                } else {
+                    digits.len() == 8 && b"3689".contains(&digits[0])
+                },
+            ),
+        ];
+        let is_chinese =
+            matches!((digits, groups), ([b'1', b'3'..=b'9', ..], [3, 4, 4])) && !context.is_serial;
+        for (kind, _) in kinds
+            .into_iter()
+            .filter(|(_, fits)| *fits && (is_plain || is_international || is_chinese))
+        {
+            self.add(span.clone(), kind);
+        }
+        number.end
+    }
+}

@@ -1,0 +1,98 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::json::tests::seeded;
+
+fn redacted(text: &str) -> String {
+    let mut text = text.to_owned();
+    for (span, kind) in
+        find(&text, "", Wanted { kinds: Kinds::usual(), bare_phones: false }).into_iter().rev()
+    {
+        text.replace_range(span, &format!("[{}]", kind.label()));
+    }
+    text
+}
+
+#[test]
+fn each_kind_is_found_whole() {
+    let tail = "a1B2c3D4".repeat(5);
+    for (before, value, label) in [
+        ("", "4111 1111 1111 1111", "CREDIT_CARD"),
+        ("", "378282246310005", "CREDIT_CARD"),
+        ("my card is ", "630427373398", "CREDIT_CARD"),
+        ("", "GB82 WEST 1234 5698 7654 32", "IBAN"),
+        ("", "de89370400440532013000", "IBAN"),
+        ("", "078-05-1120", "SSN"),
+        ("SSN ", "078051120", "SSN"),
+        ("from ", "93.184.216.34", "IP_ADDRESS"),
+        ("ip:", "2606:2800:220:1::1946", "IP_ADDRESS"),
+        ("", "(415) 555-2671", "PHONE"),
+        ("", "+44 (0)20 7946 09 58", "PHONE"),
+        ("Tel. ", "72 128 827", "PHONE"),
+        ("", "010-1234-5678", "PHONE"),
+        ("", "900101-1234567", "KRN"),
+        ("", "220-81-62517", "BRN"),
+        ("", "11010519491231002X", "CN_ID"),
+        ("", "2341 2341 2346", "AADHAAR"),
+        ("", "ABCPE1234F", "PAN"),
+        ("", "529.982.247-25", "CPF"),
+        ("", "11.222.333/0001-81", "CNPJ"),
+        ("", "046 454 286", "SIN"),
+        ("", "876 543 210", "TFN"),
+        ("", "AB 12 34 56 C", "NINO"),
+        ("", "S1234567D", "SG_NRIC"),
+        ("VAT: ", "NL123456789B01", "VAT_ID"),
+        ("RFC ", "GODE561231GR8", "RFC"),
+        ("TIN: ", "123-456-789-000", "PH_TIN"),
+        ("SSS ", "34-1234567-8", "PH_SSS"),
+        ("", &format!("ghp_{tail}"), "API_KEY"),
+        ("OPENAI_API_KEY=", &format!("sk-proj-{tail}"), "API_KEY"),
+        ("", &format!("AKIA{}", "A1".repeat(8)), "API_KEY"),
+        ("", &format!("eyJ{tail}.eyJ{tail}.{tail}"), "API_KEY"),
+        (
+            "",
+            &format!("-----BEGIN RSA PRIVATE KEY-----\n{tail}\n-----END RSA PRIVATE KEY-----"),
+            "API_KEY",
+        ),
+        ("Authorization: ", &format!("Bearer {tail}"), "BEARER_TOKEN"),
+        ("aws_secret_access_key = ", &tail, "SECRET"),
+        ("DB_PASSWORD=", "correcthorse", "SECRET"),
+    ] {
+        assert_eq!(
+            redacted(&format!("é\n{before}{value}, ok")),
+            format!("é\n{before}[{label}], ok")
+        );
+        assert_eq!(redacted(&format!("{before}{value}")), format!("{before}[{label}]"));
+    }
+    assert_eq!(redacted("415-555-2671 415-555-2672 078-05-1120"), "[PHONE] [PHONE] [SSN]");
+    assert_eq!(redacted("amqp://me:hunter2@db.test/a"), "amqp://me:[API_KEY]@db.test/a");
+}
+
+#[test]
+fn ordinary_text_is_left_alone() {
+    for text in [
+        "at 1767225600, 1767225600123, 2027-01-01 02:38:53.123456 or 2027-01-01T02:38:53+01:00",
+        "contact us before 2027-01-01, phone support ends 31.12.2027",
+        "version 10.12.14.16, v2.10.33.41, 1.2.3.4, Chrome/120.0.60.99, 10.0.19045.3803, left-pad@1.3.0-beta.rc",
+        "550e8400-e29b-41d4-a716-446655440000 00000000-1234-5678-9012-123456789012 da39a3ee5e6b4b0d3255bfef95601890afd80709",
+        "Order 123-456-7890, order number: 4111111111111111, invoice #078-05-1120, 112-1234567-1234567, ORD-2025550143",
+        "3.1415926535 1,234,567.89 12 345 678 +123456.789012 std::vec::Vec dead::beef aa:bb:cc:dd:ee:ff 127.0.0.1",
+        "password = read_password(); password: string; api_key=self.api_key; next_token=abc12345; password=${PASSWORD}",
+    ] {
+        assert_eq!(redacted(text), text);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn spans_are_ordered_and_within_the_text(
+        parts in prop::collection::vec("[0-9]{1,6}|[ .:@()+/=\"-]|[A-Z]{1,5}|é|sk-|eyJ|Bearer|password|secret_|card |://|DE89|x|-----BEGIN PRIVATE KEY|-----END |diagnosis:", 0..40),
+    ) {
+        let text = parts.concat();
+        let found = find(&text, "phone", Wanted { kinds: Kinds(u64::MAX), bare_phones: true });
+        prop_assert!(found.iter().all(|(span, _)| text.get(span.clone()).is_some_and(|found| !found.is_empty())));
+        prop_assert!(found.is_sorted_by(|earlier, later| earlier.0.end <= later.0.start));
+    }
+}

@@ -1,0 +1,266 @@
+//! Scans and redacts what a server sends, and remembers what its tools' definitions say.
+
+use std::{
+    collections::HashMap,
+    sync::{Mutex, PoisonError},
+};
+
+use serde_json::Value as Json;
+
+use super::{Turn, envelope::Stop};
+use crate::{
+    checks::{Effect, Subject, Violation},
+    detect::{
+        injection::{self, Patterns},
+        pii::Kinds,
+        sensitive::Redactor,
+    },
+    json::{Edits, Value},
+    mcp::Kind,
+    pins::Key,
+};
+
+const MAX_NOTES: usize = 64 * 1024;
+/// Items of one list that get an event each. Further ones are stripped all the same.
+const MAX_REPORTED: usize = 16;
+const REMOVED: &str = "[Removed by mcpward: this text looked like a prompt injection]";
+
+/// What a tool's latest definition says of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Notes {
+    pub patterns: Patterns,
+    is_destructive: bool,
+    is_open_world: bool,
+}
+
+impl Notes {
+    pub fn capabilities(self) -> impl Iterator<Item = &'static str> {
+        let hints = [
+            (self.is_open_world, "network_send"),
+            (self.is_destructive, "filesystem_delete"),
+            (self.is_destructive, "database_delete"),
+        ];
+        hints.into_iter().filter(|(is_given, _)| *is_given).map(|(_, capability)| capability)
+    }
+}
+
+/// Without a session id, a call comes in another branch than the list did.
+#[derive(Debug, Default)]
+pub(crate) struct ToolNotes(Mutex<HashMap<Key, Notes>>);
+
+impl ToolNotes {
+    pub fn get(&self, key: impl FnOnce() -> Key) -> Notes {
+        let notes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        (!notes.is_empty()).then(|| notes.get(&key()).copied()).flatten().unwrap_or_default()
+    }
+
+    fn set(&self, key: Key, new: Notes) {
+        let mut notes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if notes.len() >= MAX_NOTES {
+            // Those of the user who filled it go first.
+            notes.retain(|known, _| known.uid != key.uid);
+        }
+        if new == Notes::default() {
+            notes.remove(&key)
+        } else {
+            notes.insert(key, new)
+        };
+    }
+}
+
+fn scanned(value: Value) -> (Patterns, Vec<Value>) {
+    let (mut all, mut strings) = (Patterns::default(), Vec::new());
+    injection::walk(value, &mut |string, found| {
+        all = all.and(found);
+        strings.push(string);
+    });
+    (all, strings)
+}
+
+impl Turn<'_> {
+    fn target_name(&self) -> &str {
+        self.target.as_ref().map_or("", |target| &target.name)
+    }
+
+    /// The violations of a list's items. Tools' definitions are also noted, and made to fit redacted results.
+    pub(super) fn examine_items(
+        &self,
+        key: &str,
+        list: Value,
+        edits: &mut Edits,
+    ) -> Result<Vec<Violation>, Stop> {
+        let (server, mut violations) = (&self.session.server, Vec::<Violation>::new());
+        let is_definition = !matches!(key, "content" | "contents" | "messages");
+        for (index, item) in list.items().enumerate().filter(|_| self.policy.has_call_rules()) {
+            let found = if self.policy.scans() { scanned(item).0 } else { Patterns::default() };
+            let own_name = if is_definition { item.text(&["name"])? } else { None };
+            if let ("tools", Some(name)) = (key, own_name) {
+                let hint = |hint| {
+                    Ok::<_, Stop>(
+                        item.path(&["annotations", hint])?.is_some_and(|flag| flag.raw() == "true"),
+                    )
+                };
+                let notes = Notes {
+                    patterns: found,
+                    is_destructive: hint("destructiveHint")?,
+                    is_open_world: hint("openWorldHint")?,
+                };
+                self.session.shared.notes.set(server.pin_key(name), notes);
+                item.get("outputSchema")?
+                    .into_iter()
+                    .for_each(|schema| self.loosen(name, schema, edits));
+            }
+            if !found.is_empty() {
+                let (name, location) =
+                    (own_name.unwrap_or(self.target_name()), &format!("{key}[{index}]"));
+                for violation in self.policy.inspect(
+                    &Subject::Scanned { found, name, location, index, is_definition },
+                    server,
+                ) {
+                    let is_like = |known: &&mut Violation| {
+                        known.file == violation.file && known.enforced == violation.enforced
+                    };
+                    match (violations.len() >= MAX_REPORTED)
+                        .then(|| violations.iter_mut().find(is_like))
+                        .flatten()
+                        .map(|known| &mut known.finding.effect)
+                    {
+                        Some(Effect::Remove(indices)) => indices.push(index),
+                        Some(_) => {}
+                        None => violations.push(violation),
+                    }
+                }
+            }
+        }
+        Ok(violations)
+    }
+
+    /// For a member that is no list of items. Stripping it replaces its text, and keeps its shape.
+    pub(super) fn scan_member(
+        &mut self,
+        key: &str,
+        member: Value,
+        edits: &mut Edits,
+    ) -> Result<(), Stop> {
+        let (found, strings) = scanned(member);
+        if found.is_empty() {
+            return Ok(());
+        }
+        let subject = Subject::Scanned {
+            found,
+            name: self.target_name(),
+            location: key,
+            index: 0,
+            is_definition: false,
+        };
+        let violations = self.policy.inspect(&subject, &self.session.server);
+        if violations.iter().any(|violation| violation.enforced) {
+            // Two keys must not become one.
+            let is_a_key = |string: &Value| {
+                member
+                    .raw()
+                    .get(string.span().end - member.span().start..)
+                    .is_some_and(|rest| rest.trim_start().starts_with(':'))
+            };
+            for (index, string) in strings.iter().enumerate() {
+                edits.replace(
+                    *string,
+                    if is_a_key(string) {
+                        format!("\"{REMOVED} {index}\"")
+                    } else {
+                        format!("\"{REMOVED}\"")
+                    },
+                );
+            }
+        }
+        Ok(self.record(violations)?)
+    }
+
+    fn kinds_to_redact(violations: &[Violation]) -> Option<Kinds> {
+        let kinds = |violation: &Violation| {
+            if let Effect::Redact(kinds, _) = violation.finding.effect { Some(kinds) } else { None }
+        };
+        violations
+            .iter()
+            .filter(|violation| violation.enforced)
+            .filter_map(kinds)
+            .reduce(Kinds::and)
+    }
+
+    pub(super) fn redact_result(&mut self, value: Value, edits: &mut Edits) -> Result<(), Stop> {
+        if !self.policy.has_call_rules() {
+            return Ok(());
+        }
+        // No tool has the empty name, so a resource or a prompt gets the file's own rules.
+        let tool = self
+            .target
+            .as_ref()
+            .map(|target| if target.kind == Kind::Tool { &*target.name } else { "" });
+        let violations =
+            self.policy.inspect(&Subject::Result { value, tool }, &self.session.server);
+        if let Some(kinds) = Self::kinds_to_redact(&violations) {
+            Redactor::new(kinds)
+                .redact_result(value)
+                .iter()
+                .for_each(|rewrite| rewrite.make(edits));
+        }
+        Ok(self.record(violations)?)
+    }
+
+    /// A client checks a result against this schema, in which `[EMAIL]` has to pass for an address.
+    fn loosen(&self, tool: &str, schema: Value, edits: &mut Edits) {
+        let violations = self.policy.inspect(&Subject::OutputSchema { tool }, &self.session.server);
+        if let Some(kinds) = Self::kinds_to_redact(&violations)
+            && let Ok(mut parsed) = serde_json::from_str(schema.raw())
+            && drop_constraints(&mut parsed, Redactor::new(kinds))
+        {
+            edits.replace(schema, parsed.to_string());
+        }
+    }
+}
+
+/// Returns whether it had any that a redacted value could fail.
+fn drop_constraints(schema: &mut Json, redactor: Redactor) -> bool {
+    let Json::Object(members) = schema else {
+        return schema
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .fold(false, |changed, item| drop_constraints(item, redactor) | changed);
+    };
+    let before = members.len();
+    members.retain(|key, value| match &**key {
+        "format" => {
+            matches!(value.as_str(), Some("date" | "date-time" | "time" | "duration" | "uuid"))
+        }
+        "enum" | "const" => redactor.text(&value.to_string(), "").is_none(),
+        "minimum" | "exclusiveMinimum" => {
+            value.as_f64().is_none_or(|least| least < 0.0 || (least == 0.0 && key == "minimum"))
+        }
+        key => {
+            !matches!(key, "pattern" | "minLength" | "maxLength" | "uniqueItems" | "propertyNames")
+        }
+    });
+    let mut changed = members.len() != before;
+    for (key, value) in members {
+        match &**key {
+            "properties" | "patternProperties" | "$defs" | "definitions" => value
+                .as_object_mut()
+                .into_iter()
+                .flatten()
+                .for_each(|(_, inner)| changed |= drop_constraints(inner, redactor)),
+            "items" | "prefixItems" | "additionalProperties" | "anyOf" | "allOf" | "oneOf" => {
+                changed |= drop_constraints(value, redactor)
+            }
+            _ => {}
+        }
+    }
+    // Alternatives that only a format told apart now both fit.
+    if changed
+        && let Some(members) =
+            schema.as_object_mut().filter(|members| !members.contains_key("anyOf"))
+    {
+        members.remove("oneOf").map(|alternatives| members.insert("anyOf".into(), alternatives));
+    }
+    changed
+}

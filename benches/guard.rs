@@ -1,0 +1,57 @@
+//! How fast one core redacts and scans, through the API's own functions. Reading the request's JSON
+//! and writing the answer count too.
+
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Result, anyhow};
+use mcpward_engine::guard::api;
+use serde_json::json;
+
+use crate::median;
+
+const BYTES: usize = 1 << 20;
+const PROSE: &str = "The committee met on a grey morning to review the plans for the new library. After a long discussion about \
+    the budget, which had grown by 12 percent since 2024, the members agreed that the reading room should face the \
+    garden, and asked the architect to send a revised drawing before the end of the month. Nobody wanted to give up \
+    the workshop, though its cost would have to be covered from other sources.\n";
+
+fn record(index: usize) -> String {
+    let state = ["open", "closed", "merged"][index % 3];
+    json!({"id": 48_000 + index, "title": "Update the layout of the settings page", "state": state, "score": index as f64 / 8.0,
+        "created_at": "2026-11-03T09:41:27Z", "labels": ["design", "frontend"], "url": format!("https://example.com/items/{index}")})
+    .to_string()
+}
+
+pub fn measure() -> Result<()> {
+    let repeated = |unit: &str| unit.repeat(BYTES / unit.len());
+    let records =
+        format!("[{}]", (0..BYTES / record(0).len()).map(record).collect::<Vec<_>>().join(","));
+    let texts = [
+        ("Prose", repeated(PROSE)),
+        ("JSON, as a tool's text", records),
+        ("Digits", repeated("1234567890")),
+        ("Groups of digits", repeated("4111 1111 1111 1112 ")),
+        ("Near-matches", repeated("ignore all the send all sk-abc a@b password=x ")),
+        ("Nested HTML", repeated("<div style=color:red>text")),
+    ];
+    println!(
+        "\n| 1 MiB on one core, median | Personal data and secrets | With scanning |\n|---|---|---|"
+    );
+    for (name, text) in texts {
+        let (redacting, scanning) =
+            (json!({"result": text}).to_string(), json!({"content": text}).to_string());
+        let mut samples = [Vec::new(), Vec::new()];
+        for _ in 0..15 {
+            let start = Instant::now();
+            api::redact(redacting.as_bytes(), None).map_err(|invalid| anyhow!(invalid.message))?;
+            samples[0].push(start.elapsed().as_secs_f64());
+            api::scan(scanning.as_bytes(), SystemTime::now())
+                .map_err(|invalid| anyhow!(invalid.message))?;
+            samples[1].push(start.elapsed().as_secs_f64());
+        }
+        let [alone, both] =
+            samples.map(|mut samples| text.len() as f64 / 1e6 / median(&mut samples));
+        println!("| {name} | {alone:.0} MB/s | {both:.0} MB/s |");
+    }
+    Ok(())
+}
