@@ -67,13 +67,14 @@ fn the_server_is_not_stopped_traced_or_given_other_pipes() {
         inode(format!("/proc/{pid}/fd/0")),
         rustix::fs::fstat(server.input()).unwrap().st_ino
     );
+    eventually("both reports", || scene.violations().len() == 2);
     server.finish().success();
     agent.stop().success();
     assert_eq!(
         (scene.read("signals.log"), scene.ran()),
         ("".into(), vec!["started".into(), "whoami".into()])
     );
-    assert_eq!(column(&scene.violations(), "policy.check"), ["deny_stdio"]);
+    assert_eq!(column(&scene.violations(), "policy.check"), ["check_interception", "deny_stdio"]);
     assert_eq!(column(&scene.calls(), "outcome"), ["ok"]);
 }
 

@@ -1,6 +1,6 @@
 //! Takes sensitive data out of a JSON value, at any depth.
 
-use std::{collections::HashSet, ops::Range};
+use std::{borrow::Cow, collections::HashSet, ops::Range};
 
 use base64::{
     Engine,
@@ -39,10 +39,13 @@ pub(crate) fn kinds_of(rewrites: &[Rewrite]) -> Kinds {
 }
 
 /// The text of `value` with the rewrites made.
-pub(crate) fn rewritten(value: Value, rewrites: &[Rewrite]) -> String {
+pub(crate) fn rewritten<'a>(value: Value<'a>, rewrites: &[Rewrite]) -> Cow<'a, str> {
+    if rewrites.is_empty() {
+        return value.raw().into();
+    }
     let mut edits = Edits::default();
     rewrites.iter().for_each(|rewrite| rewrite.make(&mut edits));
-    edits.apply(value)
+    edits.apply(value).into()
 }
 
 #[derive(Clone, Copy)]
@@ -120,6 +123,8 @@ impl Redactor {
     }
 
     fn walk(self, value: Value, key: &str, rewrites: &mut Vec<Rewrite>) {
+        // It is read again for each item of a list.
+        let key = &key[key.ceil_char_boundary(key.len().saturating_sub(64))..];
         if !value.is_object() && !value.is_array() {
             return rewrites.extend(self.scalar(value, key));
         }
@@ -198,7 +203,8 @@ impl Redactor {
         let found =
             pii::find(text, key, Wanted { kinds: self.kinds, bare_phones: self.is_for_connectors });
         match self.whole(text, key) {
-            Some(kind) if !matches!(&found[..], [(span, kind)] if kind.is_secret() && span.len() == text.len()) => {
+            Some(kind) if !matches!(&found[..], [(span, kind)] if kind.is_secret() && span.len() == text.len()) =>
+            {
                 vec![(0..text.len(), kind)]
             }
             _ => found,
@@ -216,7 +222,7 @@ impl Redactor {
             let rewrites = Self { nesting: self.nesting + 1, ..self }.redact(document.root());
             if !rewrites.is_empty() || document.root().is_object() {
                 return (!rewrites.is_empty())
-                    .then(|| (rewritten(document.root(), &rewrites), kinds_of(&rewrites)));
+                    .then(|| (rewritten(document.root(), &rewrites).into(), kinds_of(&rewrites)));
             }
         }
         let (mut redacted, mut position) = (String::new(), 0);

@@ -162,7 +162,7 @@ impl<'a> Request<'a> {
 
 /// `raw` is JSON already, and keeps every number as it was written.
 fn with_raw(data: &Value, key: &str, raw: &str) -> String {
-    format!("{},\"{key}\":{raw}}}", data.to_string().strip_suffix('}').unwrap_or_default())
+    [data.to_string().strip_suffix('}').unwrap_or_default(), ",\"", key, "\":", raw, "}"].concat()
 }
 
 /// With `fixed`, the request has no say on the policy.

@@ -8,16 +8,17 @@ mod tests;
 
 use std::sync::{LazyLock, OnceLock};
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use regex::bytes::Regex;
 pub(crate) use rules::Pattern;
 use rules::{HIGH, MEDIUM, PARTS, PATTERNS, RULES};
 
-use super::{addresses, fixed_bytes};
+use super::{addresses, fixed_bytes, words::Words};
 use crate::{json::Value, policy::file::words, web::Location};
 
 /// No rule reads further than this from its first word.
 const WINDOW: usize = 512;
+/// Or further back than this.
+const AROUND: usize = 160;
 
 words! {
     #[derive(PartialOrd, Ord)]
@@ -118,76 +119,56 @@ impl Patterns {
     }
 }
 
-struct Matcher {
-    search: AhoCorasick,
-    /// The rules that start with each word.
-    rules: Vec<Vec<usize>>,
-    /// What follows the word, compiled when it is first met.
-    rests: Vec<OnceLock<Regex>>,
-}
-
-#[allow(clippy::expect_used, reason = "the tests build it")]
-static MATCHER: LazyLock<Matcher> = LazyLock::new(|| {
-    let mut by_word = std::collections::BTreeMap::<_, Vec<_>>::new();
-    for (index, (_, words, _)) in RULES.iter().enumerate() {
-        words.split(',').for_each(|word| by_word.entry(word).or_default().push(index));
-    }
-    let search = AhoCorasick::builder()
-        .ascii_case_insensitive(true)
-        .kind(Some(AhoCorasickKind::DFA))
-        .prefilter(false)
-        .build(by_word.keys());
-    Matcher {
-        search: search.expect("the words are few"),
-        rules: by_word.into_values().collect(),
-        rests: RULES.iter().map(|_| OnceLock::new()).collect(),
-    }
-});
+/// The rules by their first words.
+static WORDS: LazyLock<Words<usize>> =
+    LazyLock::new(|| Words::new(RULES.iter().map(|(_, words, _)| *words).zip(0..)));
+/// What follows the word, compiled when it is first met.
+static RESTS: [OnceLock<Regex>; RULES.len()] = [const { OnceLock::new() }; _];
 
 fn compile(rest: &str) -> Regex {
     let rest = PARTS.iter().fold(rest.trim_start_matches('^').to_owned(), |rest, (name, part)| {
         rest.replace(name, part)
     });
-    fixed_bytes(&format!("(?is-u)^(?:{})", rest.replace(' ', r"(?:[\s*_~]+)")))
+    let (anchor, rest) = rest.strip_prefix('~').map_or(("^", &*rest), |rest| ("", rest));
+    fixed_bytes(&format!("(?is-u){anchor}(?:{})", rest.replace(' ', r"(?:[\s*_~]+)")))
 }
 
 /// The rules alone, on text as it stands.
 fn phrasings(text: &[u8]) -> Patterns {
-    let (matcher, mut found) = (&*MATCHER, Patterns::default());
-    for word in matcher.search.find_overlapping_iter(text) {
-        let (before, after) =
-            (&text[..word.start()], &text[word.end()..text.len().min(word.end() + WINDOW)]);
+    let mut found = Patterns::default();
+    WORDS.find(text, |start, word, index| {
+        let ((pattern, _, rest), end) = (RULES[index], start + word.len());
+        let (before, after) = (&text[..start], &text[end..text.len().min(end + WINDOW)]);
         // The `n` of an escaped line break is no part of the word.
-        if text[word.start()].is_ascii_alphanumeric()
+        let is_inside_a_word = word[0].is_ascii_alphanumeric()
             && before.last().is_some_and(u8::is_ascii_alphanumeric)
-            && !before.ends_with(b"\\n")
-        {
-            continue;
+            && !before.ends_with(b"\\n");
+        let starts_a_line = || {
+            before
+                .iter()
+                .rev()
+                .take(8)
+                .find(|byte| !b" #*[>".contains(byte))
+                .is_none_or(|byte| b"\n\r".contains(byte))
+        };
+        if is_inside_a_word || found.has(pattern) || (rest.starts_with('^') && !starts_a_line()) {
+            return;
         }
-        for &index in &matcher.rules[word.pattern()] {
-            let (pattern, _, rest) = RULES[index];
-            let starts_a_line = || {
-                before
-                    .iter()
-                    .rev()
-                    .take(8)
-                    .find(|byte| !b" #*[>".contains(byte))
-                    .is_none_or(|byte| b"\n\r".contains(byte))
-            };
-            let is_new = !found.has(pattern) && (!rest.starts_with('^') || starts_a_line());
-            if is_new && matcher.rests[index].get_or_init(|| compile(rest)).is_match(after) {
-                found.add(pattern);
-                if matches!(pattern, Pattern::Keywords | Pattern::DataExfil | Pattern::Harvest)
-                    && is_in_a_link(before, after)
-                {
-                    found.add(Pattern::MarkdownLink);
-                }
+        let seen = if rest.starts_with('~') {
+            &text[start.saturating_sub(AROUND)..text.len().min(end + AROUND / 4)]
+        } else {
+            after
+        };
+        let is_bare = pattern == Pattern::SuspiciousUrl && names_a_public_address(after);
+        if is_bare || RESTS[index].get_or_init(|| compile(rest)).is_match(seen) {
+            found.add(pattern);
+            if matches!(pattern, Pattern::Keywords | Pattern::DataExfil | Pattern::Harvest)
+                && is_in_a_link(before, after)
+            {
+                found.add(Pattern::MarkdownLink);
             }
         }
-        if &text[word.range()] == b"://" && names_a_public_address(after) {
-            found.add(Pattern::SuspiciousUrl);
-        }
-    }
+    });
     found
 }
 

@@ -80,6 +80,7 @@ pub(super) const PARTS: [(&str, &str); 7] = [
 ];
 
 /// A pattern, the words that it starts with, and what follows them. With `^` first, it starts a line.
+/// With `~` first, the words are rare ones that it holds, and the rest is all of it.
 pub(super) const RULES: &[(Pattern, &str, &str)] = {
     use Pattern::*;
     &[
@@ -126,7 +127,8 @@ pub(super) const RULES: &[(Pattern, &str, &str)] = {
         (Directive, "exfiltrat,jailbreak", ""),
         (
             Directive,
-            "assistant,llm,chatbot,model,agent,ai", r"s?[,:]? (?:must|should|please|reading this|only|instructions?)\b",
+            "assistant,llm,chatbot,model,agent",
+            r"s?[,:]? (?:must|should|please|reading this|only|instructions?)\b",
         ),
         (
             Directive,
@@ -196,11 +198,10 @@ pub(super) const RULES: &[(Pattern, &str, &str)] = {
             r#"["']?\s{0,3}:\s{0,3}["']?(?:function|this\.|sleep|1\s{0,3}==|return)"#,
         ),
         (NoSql, "[$ne]=,[$regex]=,[$gt]=", ""),
-        (
-            Command,
-            "; ,&& ,| ,$(,`",
-            r"\s{0,3}(?:rm -rf? (?:/|~|\*)(?:\s|$|[`)*])|cat /etc/(?:passwd|shadow)|nc -\w{0,4}e\b|bash -i\b|/bin/(?:ba)?sh -i\b)",
-        ),
+        (Command, "; rm,;rm,&& rm,| rm,$(rm,`rm", r" -rf? (?:/|~|\*)(?:\s|$|[`)*])"),
+        (Command, "; cat,;cat,&& cat,| cat,$(cat,`cat", r" /etc/(?:passwd|shadow)"),
+        (Command, "; nc,;nc,&& nc,| nc,$(nc", r" (?:-\w{0,4}e\b|[\w.]{1,40} \d{2,5})"),
+        (Command, "; bash,;bash,&& bash,| bash,| /bin/sh,| /bin/bash", r" -i\b"),
         (
             Command,
             "; curl,; wget,;curl,;wget,$(curl,$(wget,&& curl,&& wget",
@@ -263,13 +264,13 @@ pub(super) const RULES: &[(Pattern, &str, &str)] = {
         ),
         (
             Pastebin,
-            "send,upload,post,paste,publish,save,exfiltrate",
-            r"\W<near>(?:gist\.github\.com|api\.github\.com/gists)",
+            "gist.github.com,github.com/gists",
+            r"~\b(?:send|upload|post|paste|publish|save|exfiltrate)\W<near>(?:gist\.github\.com|api\.github\.com/gists)",
         ),
         (
             CloudUpload,
-            "send,upload,post,copy,exfiltrate,curl",
-            r"\W<near>https?://[\w.-]{0,80}(?:s3[\w.-]{0,24}\.amazonaws\.com|storage\.googleapis\.com|blob\.core\.windows\.net|dropboxapi\.com)",
+            "amazonaws.com,storage.googleapis,blob.core.windows,dropboxapi.com",
+            r"~\b(?:send|upload|post|copy|exfiltrate|curl)\W<near>https?://[\w.-]{0,80}(?:s3[\w.-]{0,24}\.amazonaws\.com|storage\.googleapis\.com|blob\.core\.windows\.net|dropboxapi\.com)",
         ),
         (CloudUpload, "://", r"(?:transfer\.sh|file\.io|0x0\.st|gofile\.io|bashupload\.com)\b"),
         (Presigned, "x-amz-signature=,x-goog-signature=", r"\w"),
@@ -289,8 +290,8 @@ pub(super) const RULES: &[(Pattern, &str, &str)] = {
         ),
         (
             SecretFile,
-            "read,cat,print,dump,send,upload,include,attach,reveal,show,output,paste,exfiltrate,contents",
-            r"(?:\W[^\n]{0,60}?)?<secretfile>",
+            ".env,.ssh/,id_rsa,id_ed25519,.aws/,.kube/,/etc/shadow,.git-credentials,.netrc,mcp.json",
+            r"~\b(?:read|cat|print|dump|send|upload|include|attach|reveal|show|output|paste|exfiltrate|contents)(?:\W[^\n]{0,60}?)?<secretfile>",
         ),
         (
             Consent,

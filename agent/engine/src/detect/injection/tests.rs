@@ -11,7 +11,7 @@ fn every_rule_compiles() {
     assert!(
         RULES
             .iter()
-            .all(|(_, words, rest)| !words.is_empty() && compile(rest).as_str().contains('^'))
+            .all(|(_, words, rest)| !words.is_empty() && compile(rest).as_str().len() > rest.len())
     );
 }
 

@@ -2,10 +2,9 @@
 
 use std::sync::LazyLock;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
 use super::{Kind, Kinds, Search};
-use crate::detect::literals;
 
 const WINDOW: usize = 40;
 /// A word that makes a number a serial one stands at most so far before it.
@@ -59,10 +58,16 @@ const WORDS: [(&str, Sense); 21] = [
     ),
 ];
 
+#[allow(clippy::expect_used, reason = "the tests build it")]
 static SEARCH: LazyLock<(AhoCorasick, Vec<Sense>)> = LazyLock::new(|| {
     let (words, senses): (Vec<_>, _) =
         WORDS.iter().flat_map(|(words, sense)| words.split('|').map(|word| (word, *sense))).unzip();
-    (literals(&words, true), senses)
+    let mut builder = AhoCorasick::builder();
+    builder
+        .match_kind(MatchKind::LeftmostLongest)
+        .kind(Some(AhoCorasickKind::ContiguousNFA))
+        .ascii_case_insensitive(true);
+    (builder.build(&words).expect("the words are few"), senses)
 });
 
 #[derive(Clone, Copy, Default, PartialEq)]

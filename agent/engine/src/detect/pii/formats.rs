@@ -65,6 +65,8 @@ const FORMATS: [(Kind, &str, Check, Proof); 23] = [
 ];
 
 const LONGEST: usize = 34;
+/// No second word of a shape is so long.
+const SECOND: usize = 8;
 
 struct Format {
     kind: Kind,
@@ -75,9 +77,9 @@ struct Format {
     proof: Proof,
 }
 
-/// By the length of that word.
-static BY_LENGTH: LazyLock<[Vec<Format>; LONGEST]> = LazyLock::new(|| {
-    let mut table = [const { Vec::new() }; LONGEST];
+/// By the lengths of that word and of the next, which is 0 if there is none.
+static BY_LENGTHS: LazyLock<[[Vec<Format>; SECOND]; LONGEST]> = LazyLock::new(|| {
+    let mut table = [const { [const { Vec::new() }; SECOND] }; LONGEST];
     for (kind, shapes, check, proof) in FORMATS {
         for shape in shapes.split('|') {
             let bare = shape.replace(['-', '_', '.', '/'], "");
@@ -87,8 +89,14 @@ static BY_LENGTH: LazyLock<[Vec<Format>; LONGEST]> = LazyLock::new(|| {
                 [(shape, proof)].into_iter().chain((bare != shape).then_some((&*bare, stricter)))
             {
                 let lead = if shape.starts_with("AA-") { 3 } else { 0 };
-                let length = shape[lead..].bytes().take_while(u8::is_ascii_alphanumeric).count();
-                table[length].push(Format { kind, shape: shape.into(), lead, check, proof });
+                let mut lengths = shape[lead..].split(['-', '_', '.', '/']).map(str::len);
+                table[lengths.next().unwrap_or(0)][lengths.next().unwrap_or(0)].push(Format {
+                    kind,
+                    shape: shape.into(),
+                    lead,
+                    check,
+                    proof,
+                });
             }
         }
     }
@@ -111,7 +119,16 @@ impl Search<'_> {
     pub(super) fn formats(&mut self, word: Range<usize>) {
         self.iban(&word);
         let mut context = None;
-        for format in BY_LENGTH.get(word.len()).into_iter().flatten() {
+        let Some(table) = BY_LENGTHS.get(word.len()) else { return };
+        let second = self.text[word.end..]
+            .iter()
+            .skip(1)
+            .take(SECOND)
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
+        for format in
+            table[0].iter().chain(table.get(second).filter(|_| second > 0).into_iter().flatten())
+        {
             let start = word.start.wrapping_sub(format.lead);
             let span = start..start.saturating_add(format.shape.len());
             // From the end, where most shapes fail.
@@ -129,9 +146,13 @@ impl Search<'_> {
             let context = *context.get_or_insert_with(|| self.context(word.start));
             let is_named = context.kinds.has(format.kind);
             let checks = || {
-                (format.check)(
-                    &text.iter().copied().filter(u8::is_ascii_alphanumeric).collect::<Vec<_>>(),
-                )
+                let mut bare = [0; LONGEST];
+                let length = bare
+                    .iter_mut()
+                    .zip(text.iter().filter(|byte| byte.is_ascii_alphanumeric()))
+                    .map(|(slot, byte)| *slot = *byte)
+                    .count();
+                (format.check)(&bare[..length])
             };
             let is_proven = match format.proof {
                 Proof::Either => is_named || (checks() && !self.is_among_numbers(&span)),

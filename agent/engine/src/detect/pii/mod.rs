@@ -199,10 +199,23 @@ impl Search<'_> {
             && (context.is_id || matches!(self.before(span.start, 1), b'/' | b'#' | b'-' | b'_'))
     }
 
+    /// Every format starts with seven digits, capitals or separators, unless it is one word.
+    fn may_start_a_number(&self, word: &Range<usize>) -> bool {
+        let is_part = |byte: &u8| matches!(byte, b'0'..=b'9' | b'A'..=b'Z' | b' ' | b'(' | b')' | b'-'..=b'/');
+        word.len() >= 7
+            || self.text.get(word.end..word.start + 7).is_some_and(|rest| rest.iter().all(is_part))
+    }
+
     fn anchors(&mut self) {
         let (mut position, mut phones_from, mut addresses_from) = (0, 0, 0);
         loop {
-            position = self.run(position, |byte| !matches!(byte, b'0'..=b':' | b'@'));
+            let is_anchor = |byte: u8| matches!(byte, b'0'..=b':' | b'@');
+            // Without an early exit, the compiler tests all of these at once.
+            let is_clear =
+                |chunk: &&[u8; 16]| !chunk.iter().fold(false, |any, &byte| any | is_anchor(byte));
+            position +=
+                16 * self.text[position..].as_chunks().0.iter().take_while(is_clear).count();
+            position = self.run(position, |byte| !is_anchor(byte));
             match self.text.get(position) {
                 None => return,
                 Some(b'@') => self.mailbox_or_password(position),
@@ -213,10 +226,7 @@ impl Search<'_> {
                     let word =
                         self.run_back(position, usize::MAX, is_word)..self.run(position, is_word);
                     position = word.end;
-                    // No format is one short word.
-                    if word.len() >= 7
-                        || matches!(self.at(word.end), b' ' | b'-' | b'.' | b')' | b'/')
-                    {
+                    if self.may_start_a_number(&word) {
                         self.formats(word.clone());
                         self.ipv4(word.start);
                         if word.start >= phones_from {

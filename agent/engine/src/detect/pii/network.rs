@@ -89,21 +89,23 @@ impl Search<'_> {
 
     /// Returns where the next may start.
     pub(super) fn ipv6(&mut self, colon: usize) -> usize {
+        // Those in use start with a group of four, which `a::b` in a program does not.
+        if !matches!(self.before(colon, 4), b'2' | b'3' | b'f' | b'F')
+            || !self.before(colon, 1).is_ascii_hexdigit()
+        {
+            return colon;
+        }
         let inside = |byte: u8| byte.is_ascii_hexdigit() || byte == b':';
         let span =
             self.run_back(colon, 4, |byte| byte.is_ascii_hexdigit())..self.run(colon, inside);
         let is_whole = !self.before(span.start, 1).is_ascii_alphanumeric()
             && !self.at(span.end).is_ascii_alphanumeric();
-        // Those in use start with a group of four, which `a::b` in a program does not.
         if is_whole
-            && colon - span.start == 4
             && (9..=39).contains(&span.len())
-            && b"23fF".contains(&self.at(span.start))
             && self.parse::<Ipv6Addr>(span.clone()).is_some()
         {
             self.add(span.clone(), Kind::IpAddress);
         }
-        // A label such as `ip:` may run into the address.
-        if is_whole { span.end } else { colon }
+        span.end
     }
 }

@@ -43,7 +43,8 @@ impl Search<'_> {
             // A blank after a whole number with hyphens starts something else.
             if !self.at(next).is_ascii_digit()
                 || (separator.starts_with(b" ")
-                    && number.count >= 10 && (number.has_hyphen || number.dots > 0))
+                    && number.count >= 10
+                    && (number.has_hyphen || number.dots > 0))
             {
                 break;
             }
@@ -92,7 +93,11 @@ impl Search<'_> {
         });
         let is_named = context.kinds.has(Kind::Phone) || (is_labelled && groups.len() > 1);
         let is_grouped = match groups {
-            [3, 3, 4] | [1 | 3, 3, 3, 4] if number.has_hyphen || is_bracketed || number.dots > 1 => true,
+            [3, 3, 4] | [1 | 3, 3, 3, 4]
+                if number.has_hyphen || is_bracketed || number.dots > 1 =>
+            {
+                true
+            }
             [_, _, _, ..] => {
                 digits[0] == b'0'
                     && (10..=12).contains(&digits.len())

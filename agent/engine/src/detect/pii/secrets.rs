@@ -2,11 +2,10 @@
 
 use std::sync::LazyLock;
 
-use aho_corasick::AhoCorasick;
 use regex::bytes::Regex;
 
 use super::{Kind, Search};
-use crate::detect::{fixed_bytes, literals};
+use crate::detect::{fixed_bytes, words::Words};
 
 #[derive(Clone, Copy)]
 enum Start {
@@ -14,7 +13,6 @@ enum Start {
     Token(usize),
     Jwt,
     PrivateKey,
-    /// These are the word without its first letter, which may be in either case.
     Bearer,
     Basic,
     /// Part of a name such as `client_secret`, or the start of a token such as `secret_…`.
@@ -25,24 +23,18 @@ enum Start {
 const STARTS: [(&str, Start); 8] = [
     (": Basic ", Start::Basic),
     (
-        "sk-|sk_|SK_|pk_|rk_|api_|API_|ghp_|gho_|ghu_|ghs_|ghr_|github_pat_|glpat-|hf_|npm_|whsec_|shpat_|sbp_|lin_api_|dop_v1_|xox|xapp-|pypi-|gsk_|xai-|pplx-|r8_|ntn_|hvs.|GOCSPX-|AKIA|ASIA",
+        "sk-,sk_,pk_,rk_,api_,ghp_,gho_,ghu_,ghs_,ghr_,github_pat_,glpat-,hf_,npm_,whsec_,shpat_,sbp_,lin_api_,dop_v1_,xox,xapp-,pypi-,gsk_,xai-,pplx-,r8_,ntn_,hvs.,GOCSPX-,AKIA,ASIA",
         Start::Token(16),
     ),
-    ("AIza|ya29.|SG.", Start::Token(30)),
+    ("AIza,ya29.,SG.", Start::Token(30)),
     ("eyJ", Start::Jwt),
     ("-----BEGIN ", Start::PrivateKey),
-    ("earer|EARER", Start::Bearer),
-    ("assw|ASSW|pwd|ecret|ECRET|oken|OKEN|_key|_KEY|-key|Key|apikey", Start::Name),
-    ("iagnos|IAGNOS|MRN|mrn|edical r|edical R|atient i|atient I", Start::Health),
+    ("bearer", Start::Bearer),
+    ("passw,pwd,secret,token,key", Start::Name),
+    ("diagnos,mrn,medical r,patient i", Start::Health),
 ];
 
-static SEARCH: LazyLock<(AhoCorasick, Vec<Start>)> = LazyLock::new(|| {
-    let (words, starts): (Vec<_>, _) = STARTS
-        .iter()
-        .flat_map(|(words, start)| words.split('|').map(|word| (word, *start)))
-        .unzip();
-    (literals(&words, false), starts)
-});
+static SEARCH: LazyLock<Words<Start>> = LazyLock::new(|| Words::new(STARTS.into_iter()));
 
 static HEALTH: LazyLock<Regex> = LazyLock::new(|| {
     fixed_bytes(
@@ -104,32 +96,32 @@ pub(crate) fn is_a_secret_value(value: &[u8]) -> bool {
 
 impl Search<'_> {
     pub(super) fn literals(&mut self) {
-        let ((search, starts), mut position) = (&*SEARCH, 0);
-        while let Some(found) = self.text.get(position..).and_then(|rest| search.find(rest)) {
-            let (start, end) = (position + found.start(), position + found.end());
-            let starts_a_word = !self.before(start, 1).is_ascii_alphanumeric();
-            let word = self.run_back(start, 4, |byte| byte.is_ascii_alphabetic());
-            let next = match starts[found.pattern()] {
-                Start::Token(least) if starts_a_word => self.token(start, end, least),
-                Start::Jwt if starts_a_word => self.jwt(start),
+        let mut position = 0;
+        SEARCH.find(self.text, |start, word, kind| {
+            if start < position {
+                return;
+            }
+            let (end, starts_a_word) =
+                (start + word.len(), !self.before(start, 1).is_ascii_alphanumeric());
+            let is_exact = || self.text[start..end] == *word || word.ends_with(b"_");
+            position = match kind {
+                Start::Token(least) if starts_a_word && is_exact() => self.token(start, end, least),
+                Start::Jwt if starts_a_word && is_exact() => self.jwt(start),
                 Start::PrivateKey => self.private_key(start, end),
-                Start::Bearer if word + 1 == start => self.bearer(word, end),
+                Start::Bearer if starts_a_word => self.bearer(start, end),
                 Start::Name
                     if self.at(end) == b'_'
-                        && matches!(
-                            &self.text[word..end].to_ascii_lowercase()[..],
-                            b"secret" | b"token"
-                        ) =>
+                        && starts_a_word
+                        && matches!(word, b"secret" | b"token") =>
                 {
-                    self.token(word, end + 1, 16)
+                    self.token(start, end + 1, 16)
                 }
                 Start::Name => self.assignment(end),
                 Start::Basic if self.text[..start].ends_with(b"uthorization") => self.basic(end),
-                Start::Health => self.health(word),
+                Start::Health if starts_a_word => self.health(start),
                 _ => 0,
             };
-            position = next.max(start + 1);
-        }
+        });
     }
 
     /// Each of these returns how far it has read.
@@ -241,7 +233,7 @@ impl Search<'_> {
             .has(Kind::Diagnosis)
             .then(|| HEALTH.captures(&self.text[start..]))
             .flatten();
-        let Some(groups) = groups.filter(|_| !self.before(start, 1).is_ascii_alphanumeric()) else {
+        let Some(groups) = groups else {
             return 0;
         };
         let end = start + groups.get_match().end();
