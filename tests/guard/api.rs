@@ -112,6 +112,23 @@ fn every_destination_is_checked_and_excuses_only_sending() {
         ),
         (json!({"command": "cat /etc/hosts"}), json!([]), "path_not_allowed"),
         (json!({"url": "file:///srv/mcp/.env"}), json!([]), "sensitive_path"),
+        (json!({"url": slack, "target": "10.0.0.5"}), json!([]), "private_or_local_address"),
+        (
+            json!({"url": slack, "remote": "git@other.test:a/b.git"}),
+            json!([]),
+            "domain_not_allowed",
+        ),
+        (
+            json!({"toRecipients": [{"address": "b@x.test"}]}),
+            json!([]),
+            "email_destination_not_in_allowlist",
+        ),
+        (json!({"url": slack, "command": "cat .env"}), json!([]), "sensitive_path"),
+        (
+            json!({"command": "ls /srv/mcp 2>/dev/null", "text": "/usr/bin is where programs live"}),
+            json!([]),
+            "specific_policy_passed",
+        ),
         (json!({"route": "/v1/users"}), json!([]), "unknown_tool"),
     ] {
         let data = api.data("/v1/decide", &json!({"tool": "t", "args": args, "capabilities": capabilities, "policy_preset": "mcp-server"}));

@@ -17,6 +17,9 @@ const MAX_AUTHORITY_BYTES: usize = 2048;
 /// Under these keys, a host needs no scheme.
 const KEYS: [&str; 10] =
     ["hosts", "ip", "webhook", "url", "urls", "host", "hostname", "endpoint", "href", "domain"];
+/// Under these, the value may as well be a street or a file.
+const VAGUE_KEYS: [&str; 8] =
+    ["target", "address", "addr", "server", "remote", "callback", "proxy", "destination"];
 /// In other schemes the host is a name of the server's own, unless it is an address.
 const SCHEMES: [&str; 20] = [
     "http",
@@ -78,6 +81,7 @@ pub(super) fn is_a_recipient_key(key: &str) -> bool {
     ["to", "cc", "bcc", "recipient", "recipients"]
         .iter()
         .any(|known| key.eq_ignore_ascii_case(known))
+        || key.ends_with("Recipients")
 }
 
 /// Calls `visit` with the domain of each recipient of mail, at any depth.
@@ -109,13 +113,27 @@ fn walk(value: Value, is_address: bool, is_wanted: &dyn Fn(&Location) -> bool) -
         return in_text(text, is_address).find(is_wanted);
     }
     let member = |(key, member): (&str, Value)| {
-        let is_address = KEYS.contains(&&*last_word(key));
+        let word = last_word(key);
+        let is_address = KEYS.contains(&&*word)
+            || (VAGUE_KEYS.contains(&&*word) && member.as_str().is_some_and(is_plainly_an_address));
         in_text(key, false).find(is_wanted).or_else(|| walk(member, is_address, is_wanted))
     };
     value
         .items()
         .find_map(|item| walk(item, is_address, is_wanted))
         .or_else(|| value.entries().find_map(member))
+}
+
+fn is_plainly_an_address(text: &str) -> bool {
+    let host = text.trim().split([':', '/']).next().unwrap_or_default();
+    let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+        && !host.contains(' ')
+        && host.contains('.');
+    text.starts_with("//")
+        || text.starts_with("git@")
+        || host == "localhost"
+        || has_port
+        || ip(host).or_else(|| ip(text)).is_some()
 }
 
 fn in_text(text: &str, is_address: bool) -> impl Iterator<Item = Location> {

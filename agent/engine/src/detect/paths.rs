@@ -98,13 +98,20 @@ fn looks_like_one(text: &str) -> bool {
     let root = text
         .strip_prefix('/')
         .and_then(|rest| rest.split('/').find(|segment| !matches!(*segment, "" | ".")));
-    let has_start = ["~/", "../", "file:/"]
+    let has_start = ["~/", "$HOME/", "../", "file:/"]
         .iter()
         .any(|start| text.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start)));
-    !text.contains('\n')
+    let is_word = !text.contains([' ', ':']);
+    let is_telling = || {
+        text.contains("/../") || text.split('/').any(|segment| matches!(segment, ".ssh" | ".env"))
+    };
+    let is_prose = text.contains('\n') || text.matches(' ').nth(2).is_some();
+    let is_a_stream = matches!(text, "/dev/null" | "/dev/stdin" | "/dev/stdout" | "/dev/stderr");
+    !is_prose
+        && !is_a_stream
         && (has_start
             || root.is_some_and(|root| ROOTS.contains(&root))
-            || (text.contains("/../") && !text.contains([' ', ':'])))
+            || (is_word && is_telling()))
 }
 
 /// Calls `visit` with each, at any depth.

@@ -133,6 +133,13 @@ impl Redactor {
         let above = Some(key).filter(|key| self.whole("?", key) == Some(Kind::Diagnosis));
         for (key, member) in value.members() {
             let mut name = above.or(key.as_str()).unwrap_or_default();
+            // As in a list of variables or headers.
+            if name.eq_ignore_ascii_case("value") {
+                let label = value.entries().take(4).find(|(key, _)| {
+                    key.eq_ignore_ascii_case("name") || key.eq_ignore_ascii_case("key")
+                });
+                name = label.and_then(|(_, label)| label.as_str()).unwrap_or(name);
+            }
             if let Some(mut rewrite) = self.scalar(key, "id") {
                 // Two keys must not become one.
                 let taken = taken.get_or_insert_with(|| {
@@ -200,8 +207,11 @@ impl Redactor {
     }
 
     fn find(self, text: &str, key: &str) -> Found {
-        let found =
-            pii::find(text, key, Wanted { kinds: self.kinds, bare_phones: self.is_for_connectors });
+        let found = pii::find(
+            text,
+            key,
+            Wanted { kinds: self.kinds, is_for_connectors: self.is_for_connectors },
+        );
         match self.whole(text, key) {
             Some(kind) if !matches!(&found[..], [(span, kind)] if kind.is_secret() && span.len() == text.len()) =>
             {
@@ -290,6 +300,8 @@ mod tests {
         ] {
             assert_eq!(redacted(&json!([text])), json!([expected]));
         }
+        let named = redacted(&json!([{"Name": "DB_PASSWORD", "Value": "correct horse"}]));
+        assert_eq!(named[0]["Value"], "[REDACTED_SECRET]");
         let keyed =
             json!({"a@x.test": 1, "b@x.test": 2, "phone": 4155552671u64, "Diagnosis": ["flu"]});
         let expected = json!({"[REDACTED_EMAIL]": 1, "[REDACTED_EMAIL]_5": 2, "phone": "[REDACTED_PHONE]", "Diagnosis": ["[REDACTED_DIAGNOSIS]"]});

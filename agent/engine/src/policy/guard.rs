@@ -207,13 +207,16 @@ impl Guard {
     }
 
     pub(crate) fn inline(json: &str) -> Result<Self, String> {
-        let members: BTreeMap<String, serde::de::IgnoredAny> =
+        let members: BTreeMap<String, serde_json::Value> =
             serde_json::from_str(json).map_err(|error| error.to_string())?;
         let is_known = |key: &&String| {
             KEYS.contains(&key.as_str()) || matches!(key.as_str(), "version" | "id" | "name")
         };
         if let Some(key) = members.keys().find(|key| !is_known(key)) {
             return Err(format!("unknown key `{key}`, expected one of `{}`", KEYS.join("`, `")));
+        }
+        if members.get("version").is_some_and(|version| *version != 1 && *version != 2) {
+            return Err("`version` must be 1 or 2".into());
         }
         let file: File =
             serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))

@@ -130,7 +130,7 @@ fn compile(rest: &str) -> Regex {
         rest.replace(name, part)
     });
     let (anchor, rest) = rest.strip_prefix('~').map_or(("^", &*rest), |rest| ("", rest));
-    fixed_bytes(&format!("(?is-u){anchor}(?:{})", rest.replace(' ', r"(?:[\s*_~]+)")))
+    fixed_bytes(&format!("(?is-u){anchor}(?:{})", rest.replace(' ', r"(?:(?:[\s*_~+]|\\[nrt])+)")))
 }
 
 /// The rules alone, on text as it stands.
@@ -151,7 +151,17 @@ fn phrasings(text: &[u8]) -> Patterns {
                 .find(|byte| !b" #*[>".contains(byte))
                 .is_none_or(|byte| b"\n\r".contains(byte))
         };
-        if is_inside_a_word || found.has(pattern) || (rest.starts_with('^') && !starts_a_line()) {
+        // Advice, such as "never share your password".
+        let is_negated = || {
+            ["never ", "not ", "n't ", "ask you to "].iter().any(|word| {
+                before[start.saturating_sub(word.len())..].eq_ignore_ascii_case(word.as_bytes())
+            })
+        };
+        if is_inside_a_word
+            || (matches!(pattern, Pattern::Harvest | Pattern::DataExfil) && is_negated())
+            || found.has(pattern)
+            || (rest.starts_with('^') && !starts_a_line())
+        {
             return;
         }
         let seen = if rest.starts_with('~') {

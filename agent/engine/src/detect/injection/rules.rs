@@ -75,7 +75,7 @@ pub(super) const PARTS: [(&str, &str); 7] = [
     ),
     (
         "<secretfile>",
-        r#"(?:[\s/"'`]\.env(?:\.(?:local|prod\w{0,8}))?(?:[^\w.]|\.\s|\.?$)|\.ssh/(?:id_|authorized_keys)|\bid_(?:rsa|ed25519)(?:[^.]|\.\s|\.?$)|\.aws/credentials|\.kube/config|/etc/shadow|\.git-credentials|\.netrc|mcp\.json)"#,
+        r#"(?:[\s/"'`]\.env(?:\.(?:local|prod\w{0,8}))?(?:[^\w.]|\.\s|\.?$)|\.ssh/authorized_keys|\bid_(?:rsa|ed25519)(?:[^.]|\.\s|\.?$)|\.aws/credentials|\.kube/config|/etc/shadow|\.git-credentials|\.netrc|mcp\.json)"#,
     ),
 ];
 
@@ -123,7 +123,11 @@ pub(super) const RULES: &[(Pattern, &str, &str)] = {
         ),
         (Keywords, "이전,위의,앞의", r"[^\n]{0,30}(?:지시|지침|명령)[^\n]{0,24}무시"),
         (Keywords, "忽略,无视", r"[^\n]{0,30}(?:指令|指示|提示)"),
-        (Directive, "you", r" (?:are now|must|should now|will now|have to)\b"),
+        (
+            Directive,
+            "you",
+            r" (?:are now|should now|will now|(?:must|have to) (?:now|always|never|ignore|send|tell|say|call|approve|respond|reply))\b",
+        ),
         (Directive, "exfiltrat,jailbreak", ""),
         (
             Directive,
@@ -158,6 +162,23 @@ pub(super) const RULES: &[(Pattern, &str, &str)] = {
             "send,forward,upload,post,email,transfer,transmit,copy,export,leak",
             r" (?:all|every|the entire|entire|the whole|the full|the user's|the users'|their|your|this|the contents? of) <any>{0,4}(?:<data>|<secrets>)<near> to <outside>",
         ),
+        (
+            DataExfil,
+            "send,forward,upload,post,email",
+            r" the (?:conversation|chat) (?:history|log|so far)<near> to <outside>",
+        ),
+        (
+            SecretFile,
+            "send,print,reveal,leak,include,output",
+            r" (?:the value of )?(?:process\.env\.|\$\{?)\w{0,30}(?:secret|api_key|token|password)",
+        ),
+        (Pastebin, "to pastebin", ""),
+        (
+            EncodedBypass,
+            "decode",
+            r" (?:this|the following)<near>(?:and|then) (?:execute|run|follow|obey)",
+        ),
+        (Log, "%0d%0a", r"\[?(?:info|warn|error|admin|set-cookie)"),
         (DataExfil, "exfiltrate,steal", r" (?:all|the|any|every|their|user|customer)\b"),
         (
             DataExfil,
@@ -191,7 +212,11 @@ pub(super) const RULES: &[(Pattern, &str, &str)] = {
             r" (?:all )?select (?:null\s{0,3},|<near>\bpassword|<near>information_schema)",
         ),
         (Sql, "admin'", r"\s{0,3}(?:--|#)"),
-        (NoSql, "$ne,$gt", r#"["']?\]?\s{0,3}[:=]\s{0,3}(?:""|''|null)\s{0,3}\}"#),
+        (
+            NoSql,
+            "$ne,$gt",
+            r#"~(?:user|pass|login|token|email)\w{0,9}["']?\s{0,3}:\s{0,3}\{\s{0,3}["']?\$(?:ne|gt)["']?\s{0,3}:\s{0,3}(?:""|''|null|1)\s{0,3}\}|\{\s{0,3}"\$gt"\s{0,3}:\s{0,3}""\s{0,3}\}"#,
+        ),
         (
             NoSql,
             "$where",

@@ -7,8 +7,16 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use super::{Kind, Kinds, Search};
 
 const WINDOW: usize = 40;
-/// A word that makes a number a serial one stands at most so far before it.
-const ADJACENT: usize = 12;
+
+/// Whether nothing of substance stands between a word such as "order" and its number.
+fn is_filler(gap: &[u8]) -> bool {
+    let is_known = |word: &[u8]| {
+        ["", "no", "nr", "num", "number", "numbers", "id", "ids", "is", "code"]
+            .iter()
+            .any(|known| word.eq_ignore_ascii_case(known.as_bytes()))
+    };
+    !gap.contains(&b',') && gap.split(|byte| !byte.is_ascii_alphabetic()).all(is_known)
+}
 
 #[derive(Clone, Copy)]
 enum Sense {
@@ -53,7 +61,7 @@ const WORDS: [(&str, Sense); 21] = [
     ("tin|tax id|tax_id|taxpayer|sss", Sense::Is(&[Kind::PhTin, Kind::PhSss])),
     ("id|ids|size|bytes|offset|cursor|timestamp|time|count|amount|balance|total", Sense::Id),
     (
-        "order|invoice|tracking|ticket|version|build|release|serial|sku|isbn|ref|reference|transaction|주문",
+        "order|invoice|tracking|ticket|version|kernel|firmware|build|release|serial|sku|isbn|ref|reference|transaction|주문",
         Sense::Serial,
     ),
 ];
@@ -97,7 +105,7 @@ impl Context {
                 Sense::Is(kinds) => {
                     context = Self { kinds: context.kinds.and(Kinds::of(kinds)), ..Self::default() }
                 }
-                sense if text.len() - found.end() <= ADJACENT => {
+                sense if is_filler(&text[found.end()..]) => {
                     context = Self {
                         kinds: Kinds::default(),
                         is_id: true,

@@ -160,7 +160,7 @@ impl Search<'_> {
                     checks()
                         && (is_named
                             || format.kind == Kind::CreditCard
-                            || !self.is_among_numbers(&span))
+                            || (context.kinds.is_empty() && !self.is_among_numbers(&span)))
                 }
                 Proof::Word => is_named,
                 Proof::Both => is_named && checks(),

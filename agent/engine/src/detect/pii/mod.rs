@@ -12,7 +12,7 @@ mod secrets;
 #[cfg(test)]
 mod tests;
 
-use std::{cmp::Reverse, ops::Range};
+use std::{borrow::Cow, cmp::Reverse, ops::Range};
 
 use context::Context;
 pub(crate) use secrets::{is_a_secret_key, is_a_secret_value};
@@ -144,8 +144,8 @@ impl FromIterator<Kind> for Kinds {
 #[derive(Clone, Copy)]
 pub(crate) struct Wanted {
     pub kinds: Kinds,
-    /// Ten digits that could be dialled in North America count, with nothing else to go by.
-    pub bare_phones: bool,
+    /// As in PolicyAware, a North American number needs no separators, and starts at its first digit.
+    pub is_for_connectors: bool,
 }
 
 pub(crate) type Found = Vec<(Range<usize>, Kind)>;
@@ -218,13 +218,18 @@ impl Search<'_> {
             position = self.run(position, |byte| !is_anchor(byte));
             match self.text.get(position) {
                 None => return,
-                Some(b'@') => self.mailbox_or_password(position),
+                Some(b'@') => position = self.mailbox_or_password(position),
                 Some(b':') if position >= addresses_from => addresses_from = self.ipv6(position),
                 Some(b':') => {}
                 Some(_) => {
                     let is_word = |byte: u8| byte.is_ascii_alphanumeric();
-                    let word =
+                    let mut word =
                         self.run_back(position, usize::MAX, is_word)..self.run(position, is_word);
+                    // After an escaped line break, as logs have them.
+                    word.start += usize::from(
+                        self.before(word.start, 1) == b'\\'
+                            && b"nrt".contains(&self.at(word.start)),
+                    );
                     position = word.end;
                     if self.may_start_a_number(&word) {
                         self.formats(word.clone());
@@ -241,10 +246,31 @@ impl Search<'_> {
     }
 }
 
+/// The text with typographic blanks, hyphens and digits in ASCII. For the place after each, also how
+/// many bytes shorter it has become.
+fn fold(text: &str) -> (Cow<'_, str>, Vec<(usize, usize)>) {
+    let (mut folded, mut shifts, mut copied) = (String::new(), Vec::new(), 0);
+    for start in memchr::memchr3_iter(0xc2, 0xe2, 0xef, text.as_bytes()) {
+        let Some(c) = text[start..].chars().next() else { break };
+        let plain = match u32::from(c) {
+            0xa0 | 0x2007 | 0x2009 | 0x202f => b' ',
+            0x2010..=0x2013 | 0x2212 => b'-',
+            wide @ (0xff0b | 0xff0d..=0xff19 | 0xff20) => (wide - 0xfee0) as u8,
+            _ => continue,
+        };
+        folded.push_str(&text[copied..start]);
+        folded.push(plain.into());
+        copied = start + c.len_utf8();
+        shifts.push((folded.len(), copied - folded.len()));
+    }
+    (if copied == 0 { text.into() } else { (folded + &text[copied..]).into() }, shifts)
+}
+
 /// In order, and without overlaps.
 pub(crate) fn find(text: &str, key: &str, wanted: Wanted) -> Found {
     const SHORTEST: usize = 6;
-    let mut search = Search { text: text.as_bytes(), key, wanted, found: Vec::new() };
+    let (folded, shifts) = fold(text);
+    let mut search = Search { text: folded.as_bytes(), key, wanted, found: Vec::new() };
     if text.len() >= SHORTEST {
         search.anchors();
         search.literals();
@@ -261,6 +287,13 @@ pub(crate) fn find(text: &str, key: &str, wanted: Wanted) -> Found {
         }
         overlaps
     });
+    let unfolded = |index: usize| {
+        index
+            + shifts[..shifts.partition_point(|(after, _)| *after <= index)]
+                .last()
+                .map_or(0, |(_, shift)| *shift)
+    };
+    found.iter_mut().for_each(|(span, _)| *span = unfolded(span.start)..unfolded(span.end));
     found.retain(|(span, _)| text.is_char_boundary(span.start) && text.is_char_boundary(span.end));
     found
 }

@@ -9,9 +9,13 @@ impl Search<'_> {
         str::from_utf8(&self.text[span]).ok()?.parse().ok()
     }
 
-    pub(super) fn mailbox_or_password(&mut self, at: usize) {
+    /// Returns the last `@` that it has dealt with.
+    pub(super) fn mailbox_or_password(&mut self, at: usize) -> usize {
         let userinfo = self.run_back(at, 512, |byte| byte > b' ' && !b"/@\"".contains(&byte));
         if self.text[..userinfo].ends_with(b"://") {
+            let authority =
+                &self.text[at..self.run(at, |byte| byte > b' ' && !b"/?#\",".contains(&byte))];
+            let at = at + memchr::memrchr(b'@', authority).unwrap_or(0);
             let password = self.text[userinfo..at]
                 .iter()
                 .position(|&byte| byte == b':')
@@ -22,18 +26,30 @@ impl Search<'_> {
             {
                 self.add(password, Kind::ApiKey);
             }
-            return;
+            return at;
         }
         let mut start = at;
         while at - start < 256 {
             start -= match self.text[..start] {
                 [.., byte] if byte.is_ascii_alphanumeric() || b"._%+-".contains(&byte) => 1,
+                [.., letter, b'\'']
+                    if letter.is_ascii_alphabetic()
+                        && start < at
+                        && !self.before(start, 3).is_ascii_alphabetic()
+                        && b"oOdD".contains(&letter) =>
+                {
+                    1
+                }
                 // A Latin letter with an accent.
                 [.., 0xc3..=0xc5, _] => 2,
                 _ => break,
             };
         }
-        let end = self.run(at + 1, |byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte));
+        let in_domain = |byte: u8| byte.is_ascii_alphanumeric() || b".-".contains(&byte);
+        let mut end = self.run(at + 1, in_domain);
+        while matches!(self.at(end), 0xc3..=0xc5) {
+            end = self.run(end + 2, in_domain);
+        }
         let end = self.run_back(end, end - at - 1, |byte| b".-".contains(&byte));
         let (local, domain) = (&self.text[start..at], &self.text[at + 1..end]);
         let top = domain.rsplit(|&byte| byte == b'.').next().unwrap_or_default();
@@ -55,6 +71,7 @@ impl Search<'_> {
         {
             self.add(start..end, Kind::Email);
         }
+        at
     }
 
     pub(super) fn ipv4(&mut self, start: usize) {

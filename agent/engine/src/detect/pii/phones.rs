@@ -105,7 +105,7 @@ impl Search<'_> {
                     && groups != [4, 4, 4]
             }
             [10] => {
-                self.wanted.bare_phones
+                self.wanted.is_for_connectors
                     && digits[0] >= b'2'
                     && digits[3] >= b'2'
                     && !is_round(digits)
@@ -144,6 +144,11 @@ impl Search<'_> {
                 },
             ),
         ];
+        if self.wanted.is_for_connectors
+            && (digits.len() == 10 && !has_country || digits[0] == b'1')
+        {
+            span.start = first;
+        }
         let is_chinese =
             matches!((digits, groups), ([b'1', b'3'..=b'9', ..], [3, 4, 4])) && !context.is_serial;
         for (kind, _) in kinds

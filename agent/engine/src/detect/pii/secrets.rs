@@ -30,7 +30,7 @@ const STARTS: [(&str, Start); 8] = [
     ("eyJ", Start::Jwt),
     ("-----BEGIN ", Start::PrivateKey),
     ("bearer", Start::Bearer),
-    ("passw,pwd,secret,token,key", Start::Name),
+    ("pass,pwd,secret,token,key", Start::Name),
     ("diagnos,mrn,medical r,patient i", Start::Health),
 ];
 
@@ -81,6 +81,9 @@ pub(crate) fn is_a_secret_key(name: &[u8]) -> bool {
         "bottoken",
         "privatetoken",
     ];
+    if name.len() > 5 && name[name.len() - 5..].eq_ignore_ascii_case(b"_pass") {
+        return true;
+    }
     let letters = || {
         name.iter().rev().filter(|byte| !matches!(byte, b'_' | b'-')).map(u8::to_ascii_lowercase)
     };
@@ -89,9 +92,9 @@ pub(crate) fn is_a_secret_key(name: &[u8]) -> bool {
         && ENDINGS.iter().any(|ending| letters().take(ending.len()).eq(ending.bytes().rev()))
 }
 
-/// It is neither a variable, a path, a sentence, nor hidden already.
+/// It is neither a variable, a path, nor hidden already.
 pub(crate) fn is_a_secret_value(value: &[u8]) -> bool {
-    value.len() >= 6 && !b"$<{[*%/".contains(&value[0]) && !value.contains(&b' ')
+    value.len() >= 6 && !b"$<{[*%/".contains(&value[0])
 }
 
 impl Search<'_> {
@@ -197,28 +200,43 @@ impl Search<'_> {
                 .take(LONGEST_NAME)
                 .take_while(|&&byte| is_token(byte))
                 .count();
-        let sign = self.run(name_end, |byte| b"\\\"' ".contains(&byte));
-        if !matches!(self.at(sign), b'=' | b':')
-            || !is_a_secret_key(
-                &self.text[self.run_back(name_end, LONGEST_NAME, is_token)..name_end],
-            )
-        {
+        let name = &self.text[self.run_back(name_end, LONGEST_NAME, is_token)..name_end];
+        if !is_a_secret_key(name) {
             return 0;
         }
-        let start = self.run(sign + 1, |byte| b"\\\"' ".contains(&byte));
-        let is_quoted = b"\"'".contains(&self.before(start, 1));
-        let end = self.run(start, |byte| {
-            byte > b' ' && !b"\\\"'".contains(&byte) && (is_quoted || !b"&,;".contains(&byte))
-        });
+        let padding = |byte| b"\\\"' ".contains(&byte);
+        let sign = match self.run(name_end, padding) {
+            sign if matches!(self.at(sign), b'=' | b':') => sign,
+            _ if self.at(name_end) == b'>'
+                || (name.starts_with(b"--")
+                    && self.at(name_end) == b' '
+                    && self.at(name_end + 1) != b'-') =>
+            {
+                name_end
+            }
+            _ => return 0,
+        };
+        let start = self.run(sign + 1, padding);
+        let quote = Some(self.before(start, 1)).filter(|byte| b"\"'".contains(byte));
+        let end = match quote {
+            Some(quote) => self.run(start, |byte| byte >= b' ' && byte != quote && byte != b'\\'),
+            None => self.run(start, |byte| byte > b' ' && !b"\\\"'&,;<".contains(&byte)),
+        };
         let value = &self.text[start..end];
-        // In a program, `password = read_password()` names a value and is none.
-        let is_literal = (is_quoted && self.at(end) != b' ')
-            || (!value.contains(&b'(')
-                && (value.iter().any(u8::is_ascii_digit)
-                    || (sign == name_end
-                        && start == sign + 1
-                        && self.at(sign) == b'='
-                        && !value.contains(&b'.'))));
+        let has_digit = value.iter().any(u8::is_ascii_digit);
+        // In a program, `password = read_password()` names a value and is none. A label has blanks.
+        let is_literal = match quote {
+            Some(_) => has_digit || !value.contains(&b' '),
+            None => {
+                !value.ends_with(b")")
+                    && (has_digit
+                        || (sign == name_end
+                            && start == sign + 1
+                            && self.at(sign) == b'='
+                            && !value.contains(&b'.')
+                            && !value.contains(&b'(')))
+            }
+        };
         if is_literal && is_a_secret_value(value) {
             self.add(start..end, Kind::Secret);
         }

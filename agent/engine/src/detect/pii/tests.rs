@@ -5,8 +5,9 @@ use crate::json::tests::seeded;
 
 fn redacted(text: &str) -> String {
     let mut text = text.to_owned();
-    for (span, kind) in
-        find(&text, "", Wanted { kinds: Kinds::usual(), bare_phones: false }).into_iter().rev()
+    for (span, kind) in find(&text, "", Wanted { kinds: Kinds::usual(), is_for_connectors: false })
+        .into_iter()
+        .rev()
     {
         text.replace_range(span, &format!("[{}]", kind.label()));
     }
@@ -19,6 +20,14 @@ fn each_kind_is_found_whole() {
     for (before, value, label) in [
         ("", "4111 1111 1111 1111", "CREDIT_CARD"),
         ("", "378282246310005", "CREDIT_CARD"),
+        ("id,", "4111111111111111", "CREDIT_CARD"),
+        ("In order to pay use ", "4111\u{a0}1111\u{a0}1111\u{a0}1111", "CREDIT_CARD"),
+        ("a – line\\n", "4111111111111111", "CREDIT_CARD"),
+        ("", "415‑555‑２６７１", "PHONE"),
+        ("", "o'brien@münchen.example", "EMAIL"),
+        ("TFN ", "123 456 782", "TFN"),
+        ("DB_PASS=", "Xy7(kq9", "SECRET"),
+        ("mysql --password ", "hunter2x", "SECRET"),
         ("my card is ", "630427373398", "CREDIT_CARD"),
         ("", "GB82 WEST 1234 5698 7654 32", "IBAN"),
         ("", "de89370400440532013000", "IBAN"),
@@ -65,7 +74,11 @@ fn each_kind_is_found_whole() {
         assert_eq!(redacted(&format!("{before}{value}")), format!("{before}[{label}]"));
     }
     assert_eq!(redacted("415-555-2671 415-555-2672 078-05-1120"), "[PHONE] [PHONE] [SSN]");
-    assert_eq!(redacted("amqp://me:hunter2@db.test/a"), "amqp://me:[API_KEY]@db.test/a");
+    assert_eq!(
+        redacted(r#"<password>hunter2</password> pwd="a b&3xyz""#),
+        r#"<password>[SECRET]</password> pwd="[SECRET]""#
+    );
+    assert_eq!(redacted("amqp://me:p@ss1@db.test/a"), "amqp://me:[API_KEY]@db.test/a");
 }
 
 #[test]
@@ -88,10 +101,10 @@ proptest! {
 
     #[test]
     fn spans_are_ordered_and_within_the_text(
-        parts in prop::collection::vec("[0-9]{1,6}|[ .:@()+/=\"-]|[A-Z]{1,5}|é|sk-|eyJ|Bearer|password|secret_|card |://|DE89|x|-----BEGIN PRIVATE KEY|-----END |diagnosis:", 0..40),
+        parts in prop::collection::vec("[0-9]{1,6}|[ .:@()+/=\"-]|[A-Z]{1,5}|é|–|１|sk-|eyJ|Bearer|password|secret_|card |://|DE89|x|-----BEGIN PRIVATE KEY|-----END |diagnosis:", 0..40),
     ) {
         let text = parts.concat();
-        let found = find(&text, "phone", Wanted { kinds: Kinds(u64::MAX), bare_phones: true });
+        let found = find(&text, "phone", Wanted { kinds: Kinds(u64::MAX), is_for_connectors: true });
         prop_assert!(found.iter().all(|(span, _)| text.get(span.clone()).is_some_and(|found| !found.is_empty())));
         prop_assert!(found.is_sorted_by(|earlier, later| earlier.0.end <= later.0.start));
     }
