@@ -135,3 +135,6 @@ pub fn terminated(bytes: &[u8]) -> &[u8] {
 }
 
 const _: () = assert!(size_of::<Piece>() == 24 && size_of::<Opened>() != size_of::<Greeting>());
+
+/// The longest that a process's first ClientHellos wait for its uprobes.
+pub const PROBING_NS: u64 = 3_000_000_000;

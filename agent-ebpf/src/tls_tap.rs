@@ -10,7 +10,7 @@ use aya_ebpf::{
 use mcpward_common::{
     flow::Flow,
     lapse,
-    tap::{Greeting, SETTLED, function, tls_key},
+    tap::{Greeting, PROBING_NS, SETTLED, function, tls_key},
 };
 
 use crate::{
@@ -22,9 +22,6 @@ use crate::{
     send_gate,
     tap::Source,
 };
-
-/// For how long after a process's first ClientHello its others wait too.
-const PROBING_NS: u64 = 1_000_000_000;
 
 #[repr(C)]
 #[derive(Clone, Copy)]

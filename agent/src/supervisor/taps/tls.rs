@@ -166,7 +166,16 @@ fn detach(mut links: Vec<UProbeLink>) {
 fn probe(agent: &Agent, pid: u32, uid: u32, network: u64) {
     if let Some(process) = Process::open(pid).ok().filter(|process| agent.scope.contains(process)) {
         let caller = net::caller(Some(&process), pid, uid, "");
-        if let Err(error) = agent.taps.tls.probe(agent, process, caller, network)
+        let start = Instant::now();
+        let is_late = || start.elapsed() > Duration::from_nanos(mcpward_common::tap::PROBING_NS);
+        let in_time = |()| {
+            if is_late() {
+                Err(io::Error::other("its first connection did not wait for the probes"))
+            } else {
+                Ok(())
+            }
+        };
+        if let Err(error) = agent.taps.tls.probe(agent, process, caller, network).and_then(in_time)
             && Process::open(pid).is_ok_and(|process| process.is_alive())
         {
             agent.worker.gap(
