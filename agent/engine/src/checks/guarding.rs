@@ -25,6 +25,10 @@ pub(crate) struct Guarding {
 
 impl Guarding {
     fn decide(&self, call: &ToolCall, rules: &Rules) -> Option<Decision> {
+        // Arguments that are not on record could have excused anything else.
+        if call.is_recalled && !self.guard.blocklist.contains(call.name) {
+            return None;
+        }
         let mapped: Vec<_> = rules.capabilities.iter().map(String::as_str).collect();
         let decide = |capabilities: &[&str]| {
             self.guard.decide(call.name, rules, call.arguments, capabilities).0

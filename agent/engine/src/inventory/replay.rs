@@ -126,3 +126,20 @@ impl<'a> Rehearsal<'a> {
         hits
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::Source;
+
+    #[test]
+    fn a_call_without_its_arguments_is_judged_only_by_its_name() {
+        let text = "preset: finance\ndefault_action: block".into();
+        let policy = Policy::compile(&[Source { path: "a.yaml".into(), text }], false).unwrap();
+        let rehearsal = Rehearsal::new(&policy, &Profile::default());
+        assert_eq!(
+            ["charge", "wire_transfer"].map(|tool| rehearsal.call("tools/call", tool).len()),
+            [0, 1]
+        );
+    }
+}

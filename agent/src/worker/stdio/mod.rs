@@ -1,6 +1,7 @@
 //! The stdio relay: it carries one session's lines through the engine, in both directions.
 
 mod holds;
+mod keeper;
 mod ports;
 
 use std::{
@@ -14,8 +15,8 @@ use std::{
 
 use bytes::Bytes;
 use mcpward_engine::{
-    identity::{Identity, Server},
-    mcp::{Activity, End, Forward, Frame, Peer, Session, Sniff, Verdict},
+    identity::Identity,
+    mcp::{Forward, Frame, Peer, Session, Sniff, Verdict},
     policy::Policy,
 };
 use tokio::{
@@ -23,6 +24,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
+pub use self::keeper::{Keeper, News};
 use self::{
     holds::{Holds, Update},
     ports::{Sink, Source},
@@ -54,39 +56,6 @@ pub struct Ends {
     pub to_server: OwnedFd,
     pub from_server: OwnedFd,
     pub stderr: Option<OwnedFd>,
-}
-
-/// Acts on the processes behind a session. Answers come as [`News`].
-pub trait Keeper {
-    fn kill(&mut self, end: &End);
-
-    /// Asks for the digests of the server's files.
-    fn identify(&mut self);
-
-    /// Asks whether the reader has gone back to waiting for input.
-    fn watch_reader(&mut self) {}
-
-    /// The reader has answered, and so is a server.
-    fn proven(&mut self, _server: &Server) {}
-
-    /// Given the client's first line, finds the session that passed that same line on to here.
-    fn outer_session(&mut self, _line: &[u8], _own: &Identity) -> Option<Identity> {
-        None
-    }
-
-    /// Gets what is known of a server that has such an outer session.
-    fn identified(&mut self, _own: &Identity) {}
-
-    /// Gets the first line that goes to the reader.
-    fn opening(&mut self, _line: &[u8], _server: &Server) {}
-}
-
-pub enum News {
-    Identity(Box<Identity>),
-    /// The reader is a wrapper, and passes the messages on to this server.
-    Inner(Box<Identity>),
-    ReaderWantsMore,
-    Activity(Activity, SystemTime),
 }
 
 enum Wake {

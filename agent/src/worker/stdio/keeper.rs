@@ -1,0 +1,41 @@
+//! What a stdio relay asks of whoever started it, and what it hears back.
+
+use std::time::SystemTime;
+
+use mcpward_engine::{
+    identity::{Identity, Server},
+    mcp::{Activity, End},
+};
+
+/// Acts on the processes behind a session. Answers come as [`News`].
+pub trait Keeper {
+    fn kill(&mut self, end: &End);
+
+    /// Asks for the digests of the server's files.
+    fn identify(&mut self);
+
+    /// Asks whether the reader has gone back to waiting for input.
+    fn watch_reader(&mut self) {}
+
+    /// The reader has answered, and so is a server.
+    fn proven(&mut self, _server: &Server) {}
+
+    /// Given the client's first line, finds the session that passed that same line on to here.
+    fn outer_session(&mut self, _line: &[u8], _own: &Identity) -> Option<Identity> {
+        None
+    }
+
+    /// Gets what is known of a server that has such an outer session.
+    fn identified(&mut self, _own: &Identity) {}
+
+    /// Gets the first line that goes to the reader.
+    fn opening(&mut self, _line: &[u8], _server: &Server) {}
+}
+
+pub enum News {
+    Identity(Box<Identity>),
+    /// The reader is a wrapper, and passes the messages on to this server.
+    Inner(Box<Identity>),
+    ReaderWantsMore,
+    Activity(Activity, SystemTime),
+}
