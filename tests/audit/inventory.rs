@@ -124,8 +124,11 @@ fn a_container_behind_its_client_is_one_server() {
 #[ignore = "needs root"]
 fn coverage_says_what_enforcing_would_break() {
     let scene = Scene::new("stdio: {deny_list: [{command: ./native}]}");
-    for server in [&format!("strace -f -o /dev/null {BARE}"), "./native"] {
-        scene.start(&observe(server)).initialized().finish().success();
+    for (count, server) in (1..).zip([&format!("strace -f -o /dev/null {BARE}"), "./native"]) {
+        let talk = scene.start(&observe(server)).initialized();
+        // The tracer can be seen only while the server lives.
+        eventually("its event", || scene.events_named("mcp_client_connect").len() == count);
+        talk.finish().success();
     }
     let listed = scene.servers();
     for (server, reason) in listed.iter().zip(["rule deny_list in policy", "already traced"]) {

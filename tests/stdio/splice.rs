@@ -111,6 +111,8 @@ fn a_server_under_a_debugger_is_blocked_or_reported() {
         let scene = Scene::new(DENY_REMOVE);
         let mut talk = scene.start(&exec(&format!("{flag} strace -o /dev/null {BARE}")));
         talk.send(&call(1, "remove_file", json!({})));
+        // An observing agent holds nothing, and can see the tracer only while the server lives.
+        eventually("a report", || !scene.violations().is_empty());
         let finished = talk.finish();
         assert_eq!(scene.ran().contains(&"remove_file".into()), runs, "{finished:?}");
         assert_eq!(finished.stderr.contains("already traced"), !runs, "{finished:?}");
