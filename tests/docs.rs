@@ -45,6 +45,7 @@ fn every_command_prints_what_is_shown() {
             let stateful = [
                 "exec",
                 "proxy",
+                "gateway",
                 "approvals",
                 "approve",
                 "servers",

@@ -68,6 +68,8 @@ impl Entry {
     fn add(&mut self, sighting: Sighting) {
         let (identity, described) = (&sighting.profile.identity, sighting.profile.describe());
         self.server.name = self.server.name.take().or(described.name);
+        // The latest session may have ended before its files could be read.
+        self.server.digest = self.server.digest.take().or(described.digest);
         self.tools.extend(sighting.tools.iter().cloned());
         self.users.extend(sighting.profile.user());
         self.clients.extend(identity.client.clone());
