@@ -6,6 +6,7 @@
 mod checks;
 mod detect;
 pub mod event;
+pub mod fleet;
 pub mod guard;
 pub mod identity;
 pub mod inventory;

@@ -223,6 +223,8 @@ pub(crate) struct Violation {
     pub is_advice: bool,
     pub on_violation: OnViolation,
     pub file: Option<Arc<str>>,
+    /// The id of the fleet's policy, if one may ask it for access.
+    pub appeal: Option<Arc<str>>,
 }
 
 impl Violation {

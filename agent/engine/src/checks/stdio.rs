@@ -12,6 +12,7 @@ pub(crate) struct Stdio {
     deny_all: bool,
     exceptions: Vec<Matcher>,
     denied: Vec<Matcher>,
+    message: Option<String>,
 }
 
 pub(crate) struct Matcher {
@@ -24,10 +25,11 @@ impl Stdio {
         deny_all: bool,
         exceptions: Vec<Entry>,
         denied: Vec<Entry>,
+        message: Option<String>,
     ) -> Result<Self, regex::Error> {
         let compile =
             |entries: Vec<Entry>| entries.into_iter().map(Matcher::new).collect::<Result<_, _>>();
-        Ok(Self { deny_all, exceptions: compile(exceptions)?, denied: compile(denied)? })
+        Ok(Self { deny_all, exceptions: compile(exceptions)?, denied: compile(denied)?, message })
     }
 }
 
@@ -59,7 +61,7 @@ impl Check for Stdio {
             check,
             title: "MCP stdio server not allowed".into(),
             description: format!("Command {command} is not permitted"),
-            reason: reason.into(),
+            reason: self.message.as_deref().unwrap_or(reason).into(),
             location: "message.command message.args".into(),
             content: command,
             effect: Effect::Block,

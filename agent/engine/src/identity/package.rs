@@ -94,7 +94,7 @@ impl Package {
     }
 
     /// Splits `name@1`, `name==1` and `name:1`.
-    pub(crate) fn split_version(text: &str) -> (&str, Option<&str>) {
+    pub fn split_version(text: &str) -> (&str, Option<&str>) {
         let at = text.char_indices().skip(1).find(|&(_, c)| c == '@').map(|(index, _)| (index, 1));
         let equals = text.find("==").map(|index| (index, 2));
         let tag =

@@ -26,6 +26,10 @@ pub(super) struct Refusal {
     reason: String,
     event: u64,
     answer: Option<Box<Answer>>,
+    /// Where to ask for access.
+    pub link: Option<String>,
+    /// It is a connection rule's, and so lapses when the policy admits the server.
+    pub is_of_connection: bool,
 }
 
 impl Refusal {
@@ -35,6 +39,8 @@ impl Refusal {
             file: violation.file.clone(),
             reason: violation.finding.reason.clone(),
             event,
+            link: None,
+            is_of_connection: false,
             answer: match &violation.finding.effect {
                 Effect::Refuse(answer) | Effect::Hold(answer) => Some(answer.clone()),
                 _ => None,
@@ -46,7 +52,9 @@ impl Refusal {
         let Self { rule, reason, event, .. } = self;
         let place = self.file.as_ref().map(|file| format!(" in {}", file.escape_debug()));
         let place = place.unwrap_or_default();
-        format!("Blocked by mcpward: {reason} (rule {rule}{place}, event {event})")
+        let link =
+            self.link.as_ref().map(|link| format!(". Request access: {link}")).unwrap_or_default();
+        format!("Blocked by mcpward: {reason} (rule {rule}{place}, event {event}){link}")
     }
 
     /// The error response to the request whose id was written as `id`.
@@ -74,6 +82,7 @@ impl Refusal {
         let mut data = self.answer.as_ref().map_or_else(|| json!({}), |answer| answer.data.clone());
         (data["blocked"], data["rule"], data["event_id"]) =
             (true.into(), self.rule.into(), self.event.into());
+        self.link.iter().for_each(|link| data["request_access_url"] = link.as_str().into());
         data
     }
 }

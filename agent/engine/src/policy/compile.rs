@@ -25,6 +25,9 @@ pub(super) struct Compiler {
     builtin_mentioned: bool,
     pinning_mentioned: bool,
     pub(super) file: Arc<str>,
+    pub(super) path: String,
+    /// What the file tells the user of a server that it blocks.
+    pub(super) message: Option<String>,
     pub(super) mode: Mode,
     pub(super) scans: bool,
     /// Some file may enforce.
@@ -63,6 +66,8 @@ impl Compiler {
             builtin_mentioned: false,
             pinning_mentioned: false,
             file: "".into(),
+            path: String::new(),
+            message: None,
             mode: Mode::Shadow,
             scans: false,
             may_enforce: false,
@@ -71,14 +76,17 @@ impl Compiler {
         }
     }
 
-    /// `names` are the base names of all the files.
-    pub fn add(&mut self, source: &Source, names: &[&str]) -> Result<(), PolicyError> {
+    /// `paths` are those of all the files.
+    pub fn add(&mut self, source: &Source, paths: &[&str]) -> Result<(), PolicyError> {
         let file = source.parse()?;
         self.file = base_name(&source.path).into();
+        self.path.clone_from(&source.path);
+        self.message =
+            file.user_message.as_ref().map(|message| message.0.replace(char::is_control, " "));
         self.mode =
             if self.options.observe { Mode::Shadow } else { file.mode.unwrap_or(Mode::Enforce) };
         self.may_enforce |= self.mode == Mode::Enforce;
-        self.people(&file, names).map_err(|error| source.error(None, error))?;
+        self.people(&file, paths).map_err(|error| source.error(None, error))?;
         self.blocks_all = false;
         self.shadow(&file).map_err(|error| source.error(None, error))?;
         file.tls.iter().for_each(|section| self.tls(section, file.switches()));
@@ -157,6 +165,7 @@ impl Compiler {
             knows_callers: self.has_roles || self.has_call_rules || !self.people.is_empty(),
             people: self.people.into(),
             approvals: self.approvals.unwrap_or_default(),
+            appeals: self.options.appeals,
             serial: super::next_serial(),
             now: None,
             warnings: self.warnings,
@@ -185,6 +194,7 @@ impl Compiler {
                 on_violation: switches.on_violation.unwrap_or(OnViolation::Block),
                 file: Some(self.file.clone()),
                 place: self.people.files.len().checked_sub(1),
+                appeal: None,
             });
         }
     }
@@ -206,7 +216,7 @@ impl Compiler {
             }
             if deny_all || !denied.is_empty() {
                 self.push(
-                    Stdio::new(deny_all, exceptions, denied)?,
+                    Stdio::new(deny_all, exceptions, denied, self.message.clone())?,
                     stdio.switches().within(outer),
                 );
             }

@@ -213,7 +213,7 @@ mcp_section! {
         pub shadow_mcp_allowed_urls: Option<Vec<Url>>,
         /// Under `allow_all`. An entry stands for every path on its server.
         pub shadow_mcp_blocked_urls: Option<Vec<Url>>,
-        /// What the user of a blocked remote server is told.
+        /// What the user of a blocked server is told.
         pub user_message: Option<Text>,
         /// What becomes of an action with no `effect`, or whose `when` does not hold. `deny`, if absent.
         pub default: Option<Decision>,
@@ -240,7 +240,9 @@ mcp_section! {
         /// This file's rules apply only to callers and servers that match one of these.
         #[serde(default, deserialize_with = "present_list")]
         pub audience: Option<Vec<Who>>,
-        pub grants: Option<Vec<Grant>>,
+        /// This file's rules do not apply to callers and servers that match one of these.
+pub except: Option<Vec<Who>>,
+pub grants: Option<Vec<Grant>>,
         /// The content guard starts from this. The file's lists add to it, and its other keys replace it.
         pub preset: Option<Preset>,
         /// Tools that are refused. `*` stands for any text.

@@ -28,7 +28,8 @@ pub use parse::{PolicyError, Source};
 
 use crate::{
     checks::{Check, Effect, Subject, Violation, Watch},
-    identity::{Identity, Key, Principal, Server, base_name},
+    fleet::Appeals,
+    identity::{Identity, Key, Principal, Server},
     web::{HostPattern, Location, TlsPlan},
 };
 
@@ -44,6 +45,8 @@ struct Rule {
     file: Option<Arc<str>>,
     /// That file's index.
     place: Option<usize>,
+    /// The id of the fleet's policy, if those whom it blocks may ask for access.
+    appeal: Option<Arc<str>>,
 }
 
 impl Rule {
@@ -56,6 +59,7 @@ impl Rule {
             on_violation: OnViolation::Block,
             file: None,
             place: None,
+            appeal: None,
         }
     }
 }
@@ -73,6 +77,7 @@ pub struct Options {
     pub blocklist_only: bool,
     /// The loop breaker is on, with this threshold.
     pub breaker: Option<u32>,
+    pub appeals: Option<Arc<Appeals>>,
 }
 
 #[derive(Clone)]
@@ -87,6 +92,7 @@ pub struct Policy {
     resolver: Option<&'static str>,
     people: Arc<people::People>,
     approvals: Approvals,
+    appeals: Option<Arc<Appeals>>,
     /// Differs between two policies that could see a caller differently.
     serial: u64,
     /// What grants go by.
@@ -109,10 +115,10 @@ impl Policy {
 
     /// No grant holds until [`Self::as_of`] gives it the time.
     pub fn compile_with(sources: &[Source], options: Options) -> Result<Self, PolicyError> {
-        let names: Vec<_> = sources.iter().map(|source| base_name(&source.path)).collect();
+        let paths: Vec<_> = sources.iter().map(|source| &*source.path).collect();
         let mut compiler = compile::Compiler::new(options);
         for source in sources {
-            compiler.add(source, &names)?;
+            compiler.add(source, &paths)?;
         }
         Ok(compiler.finish())
     }
@@ -270,6 +276,20 @@ impl Policy {
         }
     }
 
+    /// Where to ask for access, unless some rule would refuse all the same.
+    pub(crate) fn appeal(
+        &self,
+        violations: &[Violation],
+        server: &Server,
+        now: SystemTime,
+    ) -> Option<String> {
+        let appeals = self.appeals.as_ref()?;
+        let blocking = violations.iter().filter(|violation| violation.blocks());
+        let policies: Vec<_> =
+            blocking.map(|violation| violation.appeal.as_deref()).collect::<Option<_>>()?;
+        appeals.link(policies.first()?, server, now)
+    }
+
     pub(crate) fn inspect(&self, subject: &Subject, server: &Server) -> Vec<Violation> {
         let caller = self.knows_callers.then(|| self.principal(server));
         let violation = |rule: &Rule| {
@@ -287,6 +307,7 @@ impl Policy {
                 is_advice: rule.is_advice || is_advice || is_lifted,
                 on_violation: rule.on_violation,
                 file: rule.file.clone(),
+                appeal: rule.appeal.clone(),
             })
         };
         self.rules.iter().filter_map(violation).collect()

@@ -175,8 +175,7 @@ impl Compiler {
             on_violation: None,
         };
         let (switches, first) = (own.within(file.switches()), self.rules.len());
-        let message =
-            file.user_message.as_ref().map(|message| message.0.replace(char::is_control, " "));
+        let message = self.message.clone();
         if block_all {
             let sections = [file.rules().stdio]
                 .into_iter()
@@ -184,7 +183,12 @@ impl Compiler {
             let exceptions =
                 sections.flatten().flat_map(|stdio| stdio.exception_list.iter().flatten());
             self.push(
-                Stdio::new(true, exceptions.map(|entry| entry.0.clone()).collect(), Vec::new())?,
+                Stdio::new(
+                    true,
+                    exceptions.map(|entry| entry.0.clone()).collect(),
+                    Vec::new(),
+                    message.clone(),
+                )?,
                 switches,
             );
             self.blocks_all = true;
@@ -195,7 +199,12 @@ impl Compiler {
                 switches,
             );
         }
-        self.rules[first..].iter_mut().for_each(|rule| rule.is_advice = !blocks);
+        let appeals = self.options.appeals.as_ref().filter(|_| block_all);
+        let appeal =
+            appeals.and_then(|appeals| Some(appeals.policies.get(&self.path)?.as_str().into()));
+        for rule in &mut self.rules[first..] {
+            (rule.is_advice, rule.appeal) = (!blocks, appeal.clone());
+        }
         Ok(())
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
     time::SystemTime,
 };
 
@@ -17,7 +16,7 @@ use super::{
 };
 use crate::{
     checks::{Matcher, Watch},
-    identity::{Claims, Identity, Key, Principal, Server, short_digest},
+    identity::{Claims, Identity, Key, Principal, Server, base_name, short_digest},
     web::UrlPattern,
 };
 
@@ -209,7 +208,15 @@ fn words(selectors: &[Selector]) -> String {
     selectors.iter().map(|selector| &*selector.words).collect::<Vec<_>>().join("; ")
 }
 
+/// Whom one file's rules apply to.
+pub(super) struct Reach {
+    path: String,
+    audience: Option<Vec<Selector>>,
+    except: Vec<Selector>,
+}
+
 pub(super) struct Lift {
+    /// The file's path.
     pub file: String,
     pub audience: Vec<Selector>,
     pub until: SystemTime,
@@ -217,20 +224,30 @@ pub(super) struct Lift {
 
 impl Compiler {
     /// Comes before the file's rules, which take its place in [`People::files`] as their own.
-    pub(super) fn people(&mut self, file: &File, names: &[&str]) -> Compiled {
-        self.people
-            .files
-            .push((self.file.clone(), file.audience.as_deref().map(Selector::all).transpose()?));
+    pub(super) fn people(&mut self, file: &File, paths: &[&str]) -> Compiled {
+        self.people.files.push(Reach {
+            path: self.path.clone(),
+            audience: file.audience.as_deref().map(Selector::all).transpose()?,
+            except: file
+                .except
+                .iter()
+                .flatten()
+                .map(|who| Selector::new(who, false))
+                .collect::<Result<_, _>>()?,
+        });
         if file.switches().enable != Some(false) {
             for binding in file.bindings.iter().flatten() {
                 self.people.bindings.push(Selector::new(binding, true)?);
             }
             for grant in file.grants.iter().flatten() {
-                let file = grant.file.as_ref().map_or(&*self.file, |name| &name.0).to_owned();
-                if !names.contains(&&*file) {
+                let name = grant.file.as_ref().map_or(&*self.file, |name| &name.0);
+                // Only a file beside this one, so that a host's own files lift nothing of the fleet's.
+                let file =
+                    format!("{}{name}", self.path.strip_suffix(&*self.file).unwrap_or_default());
+                if !paths.contains(&&*file) {
                     self.warn(&format!(
                         "a grant names `{}`, which is no file of this policy",
-                        file.escape_debug()
+                        name.escape_debug()
                     ));
                 }
                 self.people.lifts.push(Lift {
@@ -251,8 +268,7 @@ pub(super) struct People {
     /// The role of each key's digest.
     pub keys: HashMap<[u8; 32], String>,
     pub default_role: Option<String>,
-    /// Each file's name and audience.
-    pub files: Vec<(Arc<str>, Option<Vec<Selector>>)>,
+    pub files: Vec<Reach>,
     pub lifts: Vec<Lift>,
     pub approvers: Vec<Selector>,
 }
@@ -263,14 +279,14 @@ impl People {
             && self.keys.is_empty()
             && self.default_role.is_none()
             && self.lifts.is_empty()
-            && self.files.iter().all(|(_, audience)| audience.is_none())
+            && self.files.iter().all(|file| file.audience.is_none() && file.except.is_empty())
     }
 
     pub fn watch(&self, watch: &mut Watch) {
         let audiences = self
             .files
             .iter()
-            .filter_map(|(_, audience)| audience.as_ref())
+            .flat_map(|file| file.audience.iter().chain([&file.except]))
             .chain(self.lifts.iter().map(|lift| &lift.audience));
         for selector in self.bindings.iter().chain(audiences.flatten()) {
             watch.hosts.extend(selector.url.iter().filter_map(UrlPattern::tls_host));
@@ -312,10 +328,10 @@ impl People {
             .iter()
             .filter(|lift| now.is_some_and(|now| now < lift.until) && includes(&lift.audience))
             .collect();
-        let standing = |(name, audience): &(Arc<str>, Option<Vec<Selector>>)| {
+        let standing = |file: &Reach| {
             (
-                audience.as_deref().is_none_or(includes),
-                lifted.iter().any(|lift| *lift.file == **name),
+                file.audience.as_deref().is_none_or(includes) && !includes(&file.except),
+                lifted.iter().any(|lift| lift.file == file.path),
             )
         };
         Principal {
@@ -334,13 +350,22 @@ impl People {
 
     pub fn explain(&self, now: Option<SystemTime>) -> Vec<String> {
         let bindings = self.bindings.iter().map(|binding| format!("Binding: {}.", binding.words));
-        let audiences = self.files.iter().filter_map(|(name, audience)| {
-            Some(format!("{name} applies only to: {}.", words(audience.as_ref()?)))
+        let audiences = self.files.iter().flat_map(|file| {
+            let name = base_name(&file.path);
+            let only = file
+                .audience
+                .iter()
+                .map(move |audience| format!("{name} applies only to: {}.", words(audience)));
+            only.chain(
+                (!file.except.is_empty())
+                    .then(|| format!("{name} does not apply to: {}.", words(&file.except))),
+            )
         });
         let lifts = self.lifts.iter().map(|Lift { file, audience, until }| {
             let tense = if now.is_some_and(|now| now < *until) { "are" } else { "were" };
             format!(
-                "The denials of {file} {tense} lifted until {} for: {}.",
+                "The denials of {} {tense} lifted until {} for: {}.",
+                base_name(file),
                 humantime::format_rfc3339_seconds(*until),
                 words(audience)
             )

@@ -302,6 +302,7 @@ impl<'a> Turn<'a> {
     /// Records violations. The strictest one decides.
     fn record(&mut self, violations: Vec<Violation>) -> Result<(), Refusal> {
         let mut first = None;
+        let link = self.policy.appeal(&violations, &self.session.server, self.now);
         for violation in violations {
             // It was recorded before the call was held.
             if self.decided.is_some() && !violation.enforced {
@@ -317,7 +318,8 @@ impl<'a> Turn<'a> {
                     Effect::Block | Effect::Refuse(_) | Effect::Hold(_)
                 )
             {
-                let refusal = Refusal::new(&violation, event);
+                let mut refusal = Refusal::new(&violation, event);
+                refusal.link.clone_from(&link);
                 match violation.on_violation {
                     OnViolation::Block => {}
                     OnViolation::KillServer => self.end_server(&refusal),

@@ -149,6 +149,11 @@ impl Session {
         now: SystemTime,
     ) -> (Ruling, Option<End>) {
         self.note_credentials(headers, now);
+        if matches!(&self.standing, Standing::Ended(refusal) if refusal.is_of_connection)
+            && !self.is_denied(policy)
+        {
+            self.assume_admitted();
+        }
         let mut turn = Turn::new(self, policy, now);
         turn.headers = Some(headers);
         turn.session.connect(now);

@@ -153,6 +153,7 @@ impl Turn<'_> {
             is_advice: false,
             on_violation: OnViolation::Block,
             file: None,
+            appeal: None,
         }
     }
 
@@ -234,7 +235,8 @@ impl Turn<'_> {
 
     fn deny(&mut self, violations: Vec<Violation>) {
         let call = (self.source.take(), self.target.take());
-        if let Err(refusal) = self.record(violations) {
+        if let Err(mut refusal) = self.record(violations) {
+            refusal.is_of_connection = true;
             self.end_server(&refusal);
         }
         (self.source, self.target) = call;

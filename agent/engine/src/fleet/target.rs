@@ -1,0 +1,189 @@
+//! One entry of the fleet's inventory and of its lists: what is the same server on every host.
+
+use std::{cmp::Ordering, fmt};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    identity::{Package, base_name, launchers, short_digest},
+    inventory::Profile,
+    web::Location,
+};
+
+/// Written as a URL without a path, `package:NAME`, `sha256:DIGEST` or `command:LINE`. This is a
+/// stored format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Target {
+    text: String,
+    /// The same for all spellings.
+    key: String,
+}
+
+impl Target {
+    fn at(url: Location) -> Self {
+        let url = Location { path: String::new(), ..url };
+        Self { text: url.to_string(), key: url.key() }
+    }
+
+    fn named(kind: &str, name: &str) -> Self {
+        let text = format!("{kind}:{name}");
+        Self { key: text.clone(), text }
+    }
+
+    fn command<'a>(words: impl IntoIterator<Item = &'a str>) -> Option<Self> {
+        Some(Self::named("command", &shlex::try_join(words).ok()?))
+    }
+
+    pub fn of(profile: &Profile) -> Option<Self> {
+        if let Some(remote) = &profile.remote {
+            return Some(Self::at(remote.url.clone()));
+        }
+        let own = || profile.identity.chain.iter().filter(|launch| !launch.behind_wrapper);
+        if let Some(package) = own().find_map(launchers::package) {
+            return Some(Self::named("package", &package.name));
+        }
+        let reader = own().next_back()?;
+        // An interpreter's digest would stand for all that it can run.
+        let is_its_own =
+            reader.digests.len() > 1 || !launchers::is_generic(base_name(&reader.command));
+        match reader.digests.last().filter(|_| is_its_own && reader.doubtful_digest.is_none()) {
+            Some(digest) => Some(Self::named("sha256", digest)),
+            None => {
+                Self::command([&reader.command].into_iter().chain(&reader.args).map(String::as_str))
+            }
+        }
+    }
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let (kind, name) = text.trim().split_once(':').unwrap_or_default();
+        let found = match (&*kind.to_ascii_lowercase(), name.trim()) {
+            (_, "") => None,
+            ("package", name) => Some(Self::named("package", Package::split_version(name).0)),
+            ("sha256", digest) => Some(Self::named("sha256", &digest.to_ascii_lowercase())),
+            ("command", line) => {
+                shlex::split(line).and_then(|words| Self::command(words.iter().map(String::as_str)))
+            }
+            _ => Location::parse(text).ok().map(Self::at),
+        };
+        found.ok_or_else(|| {
+            format!(
+                "{text:?} is not an http or https URL, package:NAME, sha256:DIGEST or command:LINE"
+            )
+        })
+    }
+
+    pub fn id(&self) -> String {
+        short_digest(&json!(self.key))
+    }
+
+    /// `url`, `package`, `sha256` or `command`.
+    pub fn kind(&self) -> &str {
+        self.parts().0
+    }
+
+    fn parts(&self) -> (&str, &str) {
+        self.text
+            .split_once(':')
+            .filter(|(kind, _)| !kind.starts_with("http"))
+            .unwrap_or(("url", &self.text))
+    }
+
+    /// Whether a policy would read its name as a wildcard. Whoever runs a server can choose that name.
+    pub fn is_wild(&self) -> bool {
+        self.kind() != "command" && self.text.contains('*')
+    }
+
+    /// The keys that pick it out in a policy file.
+    pub fn entry(&self) -> Value {
+        match self.parts() {
+            ("command", line) => {
+                let words = shlex::split(line).unwrap_or_default();
+                json!({"command": words.first(), "args": words.get(1..)})
+            }
+            (kind, name) => json!({kind: name}),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.text)
+    }
+}
+
+impl TryFrom<String> for Target {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::parse(&text)
+    }
+}
+
+impl From<Target> for String {
+    fn from(target: Target) -> Self {
+        target.text
+    }
+}
+
+impl PartialEq for Target {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+}
+
+impl Eq for Target {}
+
+impl PartialOrd for Target {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Target {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.key.cmp(&other.key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::identity::Launch;
+
+    #[test]
+    fn every_spelling_of_a_server_is_one_target() {
+        let parse = |text| Target::parse(text).unwrap();
+        for text in [" HTTPS://u:p@Ex.com:443/Mcp/?a=1#b", "https://ex.com./", "https://ex.com/sse"]
+        {
+            assert_eq!(parse(text).to_string(), "https://ex.com");
+        }
+        assert_eq!(parse("http://localhost:81/a").id(), parse("http://127.0.0.1:81").id());
+        assert_ne!(parse("https://ex.com"), parse("https://ex.com:8443"));
+        assert_eq!(parse("Package: @a/b@1.0").entry(), json!({"package": "@a/b"}));
+        assert!(Target::parse("ex.com").is_err() && parse("https://*.ex.com").is_wild());
+    }
+
+    #[test]
+    fn an_interpreter_is_never_known_by_its_own_digest() {
+        let of = |command: &str, args: &[&str], digests: &[&str]| {
+            let owned = |words: &[&str]| words.iter().map(|word| word.to_string()).collect();
+            let mut profile = Profile::default();
+            profile.identity.chain.push(Launch {
+                command: command.into(),
+                args: owned(args),
+                digests: owned(digests),
+                ..Launch::default()
+            });
+            Target::parse(&Target::of(&profile).unwrap().to_string()).unwrap().entry()
+        };
+        assert_eq!(of("/bin/python3", &["s.py"], &["aa", "bb"]), json!({"sha256": "bb"}));
+        assert_eq!(of("/opt/server", &[], &["aa"]), json!({"sha256": "aa"}));
+        assert_eq!(
+            of("/bin/python3", &["-m", "a b"], &["aa"]),
+            json!({"command": "/bin/python3", "args": ["-m", "a b"]})
+        );
+        assert_eq!(of("/bin/npx", &["-y", "pkg@2"], &["aa"]), json!({"package": "pkg"}));
+    }
+}
