@@ -1,13 +1,14 @@
 //! `cargo xtask bench`. Every route is measured in turn within each round, so a change in the
 //! machine's load reaches them all.
 
+mod fleet;
 mod guard;
 mod http;
 mod rules;
 mod stdio;
 mod store;
 
-use std::{env, fs};
+use std::{env, fs, path::Path};
 
 use anyhow::Result;
 
@@ -32,11 +33,23 @@ fn main() -> Result<()> {
     let scratch = tempfile::tempdir()?;
     env::set_current_dir(&scratch)?;
     fs::write("policy.yaml", POLICY)?;
-    rules::measure()?;
-    guard::measure()?;
-    stdio::measure()?;
-    store::measure()?;
-    http::measure(&env::args().nth(1).unwrap_or_default())
+    let mut open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    open_files.current = open_files.maximum;
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, open_files)?;
+    let tools = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("target/tools");
+    let parts: [(&str, &dyn Fn() -> Result<()>); 6] = [
+        ("stdio", &stdio::measure),
+        ("http", &|| http::measure(&tools.join("nginx/usr/sbin/nginx").to_string_lossy())),
+        ("rules", &rules::measure),
+        ("guard", &guard::measure),
+        ("store", &store::measure),
+        ("fleet", &|| fleet::measure(&tools)),
+    ];
+    let wanted: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    parts
+        .iter()
+        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
+        .try_for_each(|(_, measure)| measure())
 }
 
 /// A tool call whose one argument is `size` bytes of prose.

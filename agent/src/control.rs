@@ -57,6 +57,7 @@ pub struct Status {
     /// Why the files are not the policy in force.
     pub policy_error: Option<String>,
     pub records_content: bool,
+    pub fleet: Option<crate::fleet::Standing>,
 }
 
 /// A socket's path may have only 107 bytes, however long that of its folder is.

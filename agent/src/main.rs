@@ -5,6 +5,7 @@ mod ca;
 mod cli;
 mod control;
 mod events;
+mod fleet;
 mod gateway;
 mod policy_files;
 mod process;

@@ -43,6 +43,7 @@ pub enum ToWorker {
         scope: String,
         /// It is `run`, whose policy holds for all that is in the inventory.
         is_daemon: bool,
+        fleet: Option<crate::fleet::Settings>,
     },
     /// With the ring that the taps copy into.
     Ring,

@@ -18,7 +18,7 @@ use mcpward_engine::policy::{Options, Policy, Source};
 use crate::{
     ca::AuthorityFile,
     events::{Keeping, Trail},
-    policy_files,
+    fleet, policy_files,
     resolvers::Resolver,
     store,
     worker::{approvals::Desk, hub::Hub},
@@ -26,17 +26,21 @@ use crate::{
 
 pub const SYSTEM_FOLDER: &str = "/var/lib/mcpward";
 
+/// Dropping it flushes the events, and then tells the fleet of them.
+pub type Recording = (Trail, Option<fleet::Following>);
+
 #[derive(Clone)]
 pub struct State {
     folder: Option<PathBuf>,
     events: Option<PathBuf>,
     /// Calls' content is kept for `policy replay`.
     pub records_content: bool,
+    pub fleet: Option<fleet::Settings>,
 }
 
 impl State {
     pub fn new(folder: Option<PathBuf>, events: Option<PathBuf>) -> Self {
-        Self { folder: folder.or_else(default_folder), events, records_content: false }
+        Self { folder: folder.or_else(default_folder), events, records_content: false, fleet: None }
     }
 
     /// Where events go, for people to read.
@@ -100,11 +104,23 @@ impl State {
     }
 
     /// What `proxy` and `gateway` run on. They can do without a state folder.
-    pub fn start_hub(&self, sources: &[Source], options: Options) -> Result<(Arc<Hub>, Trail)> {
+    pub fn start_hub(&self, sources: &[Source], options: Options) -> Result<(Arc<Hub>, Recording)> {
         let policy = Arc::new(policy_files::compile(sources, &options)?);
         let resolver = Resolver::from_environment()?.map(Resolver::start).transpose()?;
         let trail = self.start_trail(policy.clone())?;
-        Ok((Hub::new(policy, options, trail.events.clone(), self.desk(), resolver), trail))
+        let hub = Hub::new(
+            policy,
+            sources.to_vec(),
+            options,
+            trail.events.clone(),
+            self.desk(),
+            resolver,
+        );
+        let join = |settings| {
+            fleet::Member::open(settings, &self.folder()?)?.join(&hub, false)?.follow(|| ())
+        };
+        let fleet = self.fleet.clone().map(join).transpose()?;
+        Ok((hub, (trail, fleet)))
     }
 
     pub fn desk(&self) -> Desk {

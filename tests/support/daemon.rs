@@ -51,8 +51,14 @@ impl Daemon {
     }
 
     pub fn on(cgroup: Cgroup, scene: &Scene, flags: &str) -> Self {
-        let agent =
-            scene.start(&format!("mcpward run --cgroup {} {STATE} {flags}", cgroup.0.display()));
+        Self::with(cgroup, scene, "", flags)
+    }
+
+    pub fn with(cgroup: Cgroup, scene: &Scene, variables: &str, flags: &str) -> Self {
+        let agent = scene.start(&format!(
+            "env {variables} mcpward run --cgroup {} {STATE} {flags}",
+            cgroup.0.display()
+        ));
         eventually("the agent's first words", || !agent.stderr().is_empty());
         agent.await_stderr("ready");
         Self { agent, cgroup }

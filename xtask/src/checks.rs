@@ -6,8 +6,9 @@ use xshell::{Shell, cmd};
 use crate::{ebpf, sdks, system};
 
 /// What the end-to-end tests run besides the SDKs.
-const PROGRAMS: [system::Need; 9] = [
+const PROGRAMS: [system::Need; 10] = [
     system::COMPILER,
+    ("chromium", "chromium"),
     ("curl", "curl"),
     ("ip", "iproute2"),
     ("javac", "default-jdk-headless"),
@@ -50,8 +51,10 @@ fn lint(shell: &Shell) -> Result<()> {
     cmd!(shell, "cargo fmt --all --check").run()?;
     cmd!(shell, "cargo fmt --manifest-path agent-ebpf/Cargo.toml --check").run()?;
     cmd!(shell, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    let bin = shell.current_dir().join("tests/fixtures/node_modules/.bin");
+    cmd!(shell, "{bin}/biome ci --error-on-warnings").run()?;
+    cmd!(shell, "{bin}/tsc --allowJs --checkJs --strict --noEmit --target es2022 --module es2022 agent/fleet/assets/console.js").run()?;
     let _fixtures = shell.push_dir("tests/fixtures");
     cmd!(shell, "ruff format --check").run()?;
-    cmd!(shell, "ruff check").run()?;
-    Ok(cmd!(shell, "node_modules/.bin/biome ci --error-on-warnings").run()?)
+    Ok(cmd!(shell, "ruff check").run()?)
 }

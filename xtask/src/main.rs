@@ -25,8 +25,12 @@ enum Task {
     },
     /// Rebuild agent/probes.o from agent-ebpf
     Ebpf,
-    /// Measure what the agent adds to a round trip
-    Bench,
+    /// Measure the agent and the fleet server
+    Bench {
+        /// Only these parts
+        #[arg(value_parser = ["stdio", "http", "rules", "guard", "store", "fleet"])]
+        parts: Vec<String>,
+    },
 }
 
 fn main() -> Result<()> {
@@ -39,11 +43,12 @@ fn main() -> Result<()> {
         Task::Demo => demo::run(&shell),
         Task::Test { filter } => checks::run(&shell, &filter),
         Task::Ebpf => ebpf::update(&shell),
-        Task::Bench => {
+        Task::Bench { parts } => {
             system::require(&shell, &[system::COMPILER, ("socat", "socat")])?;
-            let nginx = system::unpack(&shell, "nginx")?.join("usr/sbin/nginx");
-            // sudo may reset `PATH`, so nginx is named in full.
-            let bench = cmd!(shell, "cargo bench --locked -p mcpward --bench relay -- {nginx}");
+            system::unpack(&shell, "nginx")?;
+            sdks::services(&shell)?;
+            cmd!(shell, "cargo build --locked --release -p mcpward-fleet").run()?;
+            let bench = cmd!(shell, "cargo bench --locked -p mcpward --bench relay -- {parts...}");
             Ok(system::with_root_runner(bench).run()?)
         }
     }

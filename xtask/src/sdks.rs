@@ -12,13 +12,13 @@ const NODE: &str = "22.19.0";
 const OLD_PYTHON_SDK: &str = "mcp==1.30.0";
 const UVX_SERVER: &str = "mcp-server-time==2026.10.19";
 
-const SERVICES: [&str; 3] = ["opa=1.17.0", "redis-server=8.8.0", "vault=2.0.1"];
+const SERVICES: [&str; 4] = ["opa=1.17.0", "postgresql=17", "redis-server=8.8.0", "vault=2.0.1"];
 
-/// The servers that roles are looked up in. Debian has neither OPA nor Vault.
+/// The servers that roles are looked up in, and the fleet's database. Debian has neither OPA nor Vault.
 pub fn services(shell: &Shell) -> Result<()> {
     if !has(shell, "micromamba") {
         eprintln!(
-            "skipped: the tests with Redis, OPA and Vault, which need micromamba to install them"
+            "skipped: the tests with PostgreSQL, Redis, OPA and Vault, which need micromamba to install them"
         );
         return Ok(());
     }

@@ -7,7 +7,7 @@ use mcpward_engine::identity::Claims;
 use serde_json::Value;
 
 use super::table::moment;
-use crate::state::State;
+use crate::{fleet, state::State};
 
 /// Finds the MCP servers on this host, blocks the unsanctioned ones, and applies policy to every
 /// message of the rest. No client or server needs a change.
@@ -204,6 +204,13 @@ pub enum Command {
         #[command(flatten)]
         report: Report,
     },
+    /// Manage this host's place in a fleet. `--fleet URL` joins one
+    Fleet {
+        #[command(subcommand)]
+        command: FleetCommand,
+        #[command(flatten)]
+        report: Report,
+    },
     /// Help with writing a policy
     #[command(subcommand)]
     Policy(PolicyCommand),
@@ -239,6 +246,12 @@ pub enum PolicyCommand {
         #[command(flatten)]
         history: History,
     },
+}
+
+#[derive(Subcommand)]
+pub enum FleetCommand {
+    /// Forget the fleet's credential and its policy, so that the host can enrol anew
+    Leave,
 }
 
 #[derive(Subcommand)]
@@ -398,12 +411,27 @@ pub struct Common {
     /// ~/.local/state/mcpward]
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
+    /// Apply this fleet server's policy too, and report to it. The first time, it enrols with
+    /// MCPWARD_ENROLL_TOKEN. Give each replica that is not behind a load balancer
+    #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = fleet::address)]
+    pub fleet: Vec<String>,
+    /// Puts this host in a group that the fleet can roll out to first
+    #[arg(long, value_name = "LABEL", value_delimiter = ',', value_parser = mcpward_engine::fleet::label, requires = "fleet")]
+    label: Vec<String>,
+    /// What the fleet calls this host [default: its host name]
+    #[arg(long, value_name = "NAME", requires = "fleet")]
+    host_name: Option<String>,
 }
 
 impl Common {
     pub fn state(&self) -> State {
         let mut state = State::new(self.state_dir.clone(), self.events.clone());
         state.records_content = self.record_content;
+        state.fleet = (!self.fleet.is_empty()).then(|| fleet::Settings {
+            urls: self.fleet.clone(),
+            labels: self.label.clone(),
+            name: self.host_name.clone(),
+        });
         state
     }
 }

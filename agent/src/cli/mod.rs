@@ -20,7 +20,10 @@ use mcpward_engine::policy::{Options, Policy};
 
 pub use self::{args::GatewayFlags, log::say};
 use self::{
-    args::{Agent, Cli, Command, History, PinsCommand, PolicyCommand, ServersCommand, Settle},
+    args::{
+        Agent, Cli, Command, FleetCommand, History, PinsCommand, PolicyCommand, ServersCommand,
+        Settle,
+    },
     report::Source,
 };
 use crate::{
@@ -82,6 +85,12 @@ fn run(command: Command) -> Result<u8> {
         Command::Api { listen, keys, policy } => crate::api::run(&listen, keys, policy)?,
         Command::Ca { command, state_dir, root } => {
             ca::run(command, &crate::state::State::new(state_dir, None), &root)?
+        }
+        Command::Check { common, .. } if !common.fleet.is_empty() => {
+            return Err(Invalid(
+                "`check` judges by the given policy alone, and takes no --fleet".into(),
+            )
+            .into());
         }
         Command::Check { policy, request, server, caller, common } => {
             return check::check(&policy, &request, server.as_deref(), caller.claims(), &common);
@@ -153,6 +162,20 @@ fn run(command: Command) -> Result<u8> {
         Command::Deny { id, report }
         | Command::Approvals { command: Some(Settle::Deny { id }), report, .. } => {
             report::approvals::settle(&Source::open(report.state_dir)?, id, false, report.json)?
+        }
+        Command::Fleet { command: FleetCommand::Leave, report } => {
+            let folder = report::folder(report.state_dir)?;
+            anyhow::ensure!(
+                crate::control::connect(&folder).is_err(),
+                "an agent runs in {}; stop it first",
+                folder.display()
+            );
+            let was_in = crate::store::membership::leave(Source::open(Some(folder))?.database()?)?;
+            print(if was_in {
+                b"This host has left its fleet.\n"
+            } else {
+                b"This host is in no fleet.\n"
+            })?
         }
         Command::Worker { state } => worker::main(&state)?,
         Command::Canary => supervisor::canary()?,

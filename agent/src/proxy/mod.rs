@@ -72,7 +72,12 @@ pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<Exi
 
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let mut command = Command::new(&path);
-    command.arg0(program).args(args).stdin(Stdio::piped()).stdout(Stdio::piped());
+    command
+        .arg0(program)
+        .args(args)
+        .env_remove(crate::fleet::TOKEN)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
     if hub.policy().resolves() {
         crate::resolvers::hide_credentials(&mut command)?;
     }

@@ -193,12 +193,21 @@ pub fn settle(database: &Connection, wanted: &str, approves: bool, uid: u32) -> 
         !approves || found.uid != Some(uid),
         "nobody approves their own call; ask another approver"
     );
-    // An approval that is not used yet can be taken back.
+    decide(
+        database,
+        found,
+        approves,
+        &crate::process::child::user_name(uid).unwrap_or_else(|| uid.to_string()),
+    )
+}
+
+/// An approval that is not used yet can be taken back.
+pub fn decide(database: &Connection, found: &Stored, approves: bool, name: &str) -> Result<Stored> {
     let update = format!(
         "UPDATE approvals SET state = ?1, decided = ?2, approver = ?3, is_news = 1, expires = ?2 + expires - coalesce(decided, requested)
          WHERE id = ?4 AND is_open AND expires > ?2 AND state NOT IN (?1, 'denied') RETURNING {COLUMNS}"
     );
-    let name = crate::process::child::user_name(uid).unwrap_or_else(|| uid.to_string());
+
     match database
         .query_row(
             &update,

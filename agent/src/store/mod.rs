@@ -1,6 +1,8 @@
 //! The state database: the inventory, recent events, the pins and the approvals.
 
 pub mod approvals;
+pub mod membership;
+pub mod outbox;
 pub mod pins;
 pub mod query;
 mod retention;
@@ -22,7 +24,7 @@ pub use self::writer::Writer;
 pub const FILE: &str = "state.db";
 
 /// The format's version is the number of these that were applied. One that was released never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("migrations/1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 /// How long one writer waits for another.
 const BUSY: Duration = Duration::from_secs(3);
 

@@ -73,6 +73,14 @@ pub(super) fn save(database: &mut Connection, pins: &Pins) -> Result<()> {
 
 /// `viewer` sees only their own.
 pub fn list(database: &Connection, viewer: Option<u32>) -> Result<Vec<Stored>> {
+    select(database, viewer, false)
+}
+
+pub fn changed(database: &Connection) -> Result<Vec<Stored>> {
+    select(database, None, true)
+}
+
+fn select(database: &Connection, viewer: Option<u32>, only_changed: bool) -> Result<Vec<Stored>> {
     let stored = |row: &Row| {
         let (Key { server, uid, tool }, pin) = read(row)?;
         let (digest, diff) = (pin.current().digest.clone(), pin.diff());
@@ -87,9 +95,9 @@ pub fn list(database: &Connection, viewer: Option<u32>) -> Result<Vec<Stored>> {
         })
     };
     let mut select = database.prepare(&format!(
-        "SELECT {COLUMNS} FROM pins WHERE ?1 IS NULL OR uid = ?1 ORDER BY server, tool, uid"
+        "SELECT {COLUMNS} FROM pins WHERE (?1 IS NULL OR uid = ?1) AND (NOT ?2 OR offered IS NOT NULL) ORDER BY server, tool, uid"
     ))?;
-    Ok(select.query_map([viewer], stored)?.collect::<Result<_, _>>()?)
+    Ok(select.query_map(params![viewer, only_changed], stored)?.collect::<Result<_, _>>()?)
 }
 
 /// Pins the changed definition, unless the server has changed it again. Returns whether it did.

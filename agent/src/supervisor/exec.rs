@@ -50,7 +50,7 @@ pub fn exec(
     args: &[OsString],
 ) -> Result<ExitStatus> {
     let mut command = Command::new(program);
-    command.args(args);
+    command.args(args).env_remove(crate::fleet::TOKEN);
     let credentials = account(user, &mut command)?;
     let policy = options.preflight()?;
     let open_files = raise_open_files();

@@ -147,6 +147,7 @@ impl Supervisor {
             records_content: state.records_content,
             policy: policy.sources,
             scope: setup.scope.to_string(),
+            fleet: state.fleet.clone(),
             is_daemon,
         };
         let descriptors: Vec<_> =

@@ -1,12 +1,13 @@
 //! What every relay shares: the policy in force, the audit trail, and the word to stop.
 
 use std::{
-    sync::{Arc, Once},
+    sync::{Arc, Mutex, Once},
     thread,
     time::{Duration, SystemTime},
 };
 
 use mcpward_engine::{
+    fleet::Appeals,
     identity::{Identity, Server},
     mcp::Session,
     policy::{Options, Policy, Source},
@@ -14,7 +15,7 @@ use mcpward_engine::{
 use tokio::sync::watch;
 
 use super::{approvals::Desk, wrappers::Admitted};
-use crate::{events::Events, policy_files, resolvers::Resolver, settings};
+use crate::{events::Events, lock, policy_files, resolvers::Resolver, settings};
 
 const GRANTS_EVERY: Duration = Duration::from_millis(200);
 /// How long a stopping agent lets its relays deliver what they have.
@@ -26,8 +27,17 @@ pub struct Hub {
     pub admitted: Admitted,
     resolver: Option<Arc<Resolver>>,
     options: Options,
+    written: Mutex<Written>,
     grants: Once,
     orders: watch::Sender<Orders>,
+}
+
+/// What the policy is compiled from.
+#[derive(Clone, Default)]
+struct Written {
+    local: Vec<Source>,
+    fleet: Vec<Source>,
+    appeals: Option<Arc<Appeals>>,
 }
 
 /// Each relay holds a receiver of these for as long as it runs.
@@ -40,6 +50,7 @@ pub struct Orders {
 impl Hub {
     pub fn new(
         policy: Arc<Policy>,
+        local: Vec<Source>,
         options: Options,
         events: Arc<Events>,
         desk: Desk,
@@ -53,6 +64,7 @@ impl Hub {
             admitted: Admitted::default(),
             resolver,
             options,
+            written: Mutex::new(Written { local, ..Written::default() }),
             grants: Once::new(),
             orders,
         });
@@ -111,22 +123,37 @@ impl Hub {
         sources: Result<Vec<Source>, String>,
         spread: impl FnOnce(),
     ) -> Option<String> {
-        let reloaded = sources.and_then(|sources| {
-            policy_files::compile(&sources, &self.options).map_err(|error| error.0)
-        });
-        let policy = match reloaded {
-            Ok(policy) => Arc::new(policy),
-            Err(error) => {
-                tracing::error!("{error}; the last good policy stays in force");
-                return Some(error);
+        let reloaded = sources.and_then(|local| self.rewrite(|written| written.local = local));
+        match &reloaded {
+            Ok(()) => {
+                spread();
+                tracing::info!("the policy was reloaded");
             }
-        };
+            Err(error) => tracing::error!("{error}; the last good policy stays in force"),
+        }
+        reloaded.err()
+    }
+
+    /// Puts the fleet's files in force beside the host's own, or says why not.
+    pub fn adopt(self: &Arc<Self>, fleet: Vec<Source>, appeals: Appeals) -> Result<(), String> {
+        self.rewrite(|written| (written.fleet, written.appeals) = (fleet, Some(appeals.into())))
+    }
+
+    fn rewrite(self: &Arc<Self>, change: impl FnOnce(&mut Written)) -> Result<(), String> {
+        let mut written = lock(&self.written);
+        let mut next = written.clone();
+        change(&mut next);
+        let options = Options { appeals: next.appeals.clone(), ..self.options.clone() };
+        // The fleet's come first, since the first binding that fits a caller counts.
+        let policy = Arc::new(
+            policy_files::compile(&[&next.fleet[..], &next.local].concat(), &options)
+                .map_err(|error| error.0)?,
+        );
+        *written = next;
         self.events.set_policy(policy.clone());
         self.orders.send_modify(|orders| orders.policy = policy);
         self.end_grants_on_time();
-        spread();
-        tracing::info!("the policy was reloaded");
-        None
+        Ok(())
     }
 
     /// Returns once every relay has delivered what it has.

@@ -1,18 +1,19 @@
 //! The part that reads traffic. It is the supervisor's child, and has no privilege.
 
 pub mod approvals;
+mod confinement;
 pub mod http;
 pub mod hub;
 mod known_servers;
 mod relayed;
 mod spliced;
+mod start;
 mod stderr;
 pub mod stdio;
 mod taps;
 mod wrappers;
 
 use std::{
-    fs::File,
     io,
     os::{
         fd::{AsFd, OwnedFd},
@@ -24,7 +25,7 @@ use std::{
     time::SystemTime,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use mcpward_engine::{
     Recognition,
     identity::{Server, launchers::RUNNERS},
@@ -32,146 +33,44 @@ use mcpward_engine::{
     policy::Source,
     web::{HostPattern, Remote},
 };
-use nix::unistd::User;
-use rustix::process::DumpableBehavior;
 
 use self::{hub::Hub, known_servers::KnownServers, stderr::Stderr, stdio::News};
 use crate::{
-    control::{self, Request, Status},
-    events::{Keeping, Trail},
-    lock, policy_files,
+    control::Status,
+    lock,
+    policy_files::Invalid,
     protocol::{self, Answer, GapCause, Gates, Packet, Question, Sender, ToSupervisor, ToWorker},
-    store,
-    sys::Credentials,
 };
 
 /// Judging a longer message would hold up the other sessions on its thread.
 const HEAVY_BYTES: usize = 4 << 20;
-/// The id of `nobody`, for a host that has no such name.
-const OVERFLOW_ID: u32 = 65534;
 
 struct Worker {
     hub: Arc<Hub>,
-    supervisor: Sender<ToSupervisor>,
+    supervisor: Arc<Sender<ToSupervisor>>,
     known: Mutex<KnownServers>,
     sessions: spliced::Sessions,
     web: Arc<http::Web>,
     requests: relayed::Requests,
     taps: taps::Taps,
     status: Mutex<Status>,
-}
-
-/// Returns the worker, and the audit trail that it writes to.
-fn start(
-    state: &Path,
-    supervisor: Sender<ToSupervisor>,
-    start: Packet<ToWorker>,
-) -> Result<Option<(Arc<Worker>, Trail)>> {
-    // `SSL_CERT_FILE` may be readable by root alone, as the database is.
-    let trust = http::Trust::load()?;
-    let databases = store::open(state)
-        .and_then(|writing| Ok((writing, store::open(state)?, store::open(state)?)));
-    let resolver = crate::resolvers::Resolver::from_environment();
-    drop_privilege().context("the worker cannot give up its privilege")?;
-    let mut descriptors = start.descriptors.into_iter();
-    let (
-        ToWorker::Start {
-            version: protocol::VERSION,
-            observe,
-            records_content,
-            policy,
-            scope,
-            is_daemon,
-        },
-        Some(events),
-        Some(known),
-    ) = (start.message, descriptors.next(), descriptors.next())
-    else {
-        bail!("the supervisor speaks another version of the protocol");
-    };
-    let status = Status {
-        version: env!("CARGO_PKG_VERSION").into(),
-        pid: std::os::unix::process::parent_id(),
-        worker_pid: std::process::id(),
-        started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-        scope,
-        mode: String::new(),
-        policy_files: policy.iter().map(|source| source.path.clone()).collect(),
-        policy_error: None,
-        records_content,
-    };
-    let compile = || {
-        let options = crate::settings::options(observe)?;
-        anyhow::Ok((Arc::new(policy_files::compile(&policy, &options)?), options, resolver?))
-    };
-    let ((policy, options, resolver), (writing, reading, desk)) = match (compile(), databases) {
-        (Ok(compiled), Ok(databases)) => (compiled, databases),
-        (Err(error), _) => {
-            return Ok(supervisor
-                .send(&ToSupervisor::InvalidPolicy(format!("{error:#}")), &[], &[])
-                .map(|()| None)?);
-        }
-        (_, Err(error)) => {
-            return Ok(supervisor
-                .send(&ToSupervisor::Failed(format!("{error:#}")), &[], &[])
-                .map(|()| None)?);
-        }
-    };
-    let trail = Trail::start(
-        File::from(events),
-        Some(writing),
-        Keeping { policy: policy.clone(), records_content, is_daemon },
-    )?;
-    let known =
-        KnownServers::load(File::from(known)).context("cannot read the file of known servers")?;
-    let hub = Hub::new(
-        policy,
-        options,
-        trail.events.clone(),
-        approvals::Desk::guarded(desk),
-        resolver.map(crate::resolvers::Resolver::start).transpose()?,
-    );
-    let worker = Arc::new(Worker {
-        web: http::Web::new(hub.clone(), trust),
-        hub,
-        requests: Default::default(),
-        supervisor,
-        known: Mutex::new(known),
-        sessions: Default::default(),
-        taps: Default::default(),
-        status: Mutex::new(status),
-    });
-    worker.web.discovered.recall(&store::query::sightings(&reading, None)?);
-    worker.publish_gates();
-    let (asked, reading) = (worker.clone(), Mutex::new(reading));
-    let answer = move |request: &Request, viewer| match request {
-        Request::Query(query) => query.answer(&lock(&reading), viewer),
-        Request::Status => Ok(serde_json::to_value(asked.status(viewer))?),
-        Request::Approvals { all } => {
-            let viewer = viewer.filter(|&uid| !approvals::may_approve(&asked.hub.policy(), uid));
-            Ok(serde_json::to_value(store::approvals::list(&lock(&reading), viewer, *all)?)?)
-        }
-        Request::Settle { id, approves } => {
-            if viewer.is_some_and(|uid| !approvals::may_approve(&asked.hub.policy(), uid)) {
-                bail!(
-                    "only root, and those whom the policy lists under `approvals.approvers`, may answer"
-                );
-            }
-            let settle = |database: &mut _| {
-                store::approvals::settle(database, id, *approves, viewer.unwrap_or(0))
-            };
-            Ok(serde_json::to_value(asked.hub.desk.with(settle)?)?)
-        }
-    };
-    descriptors.next().map(|listener| control::serve(listener.into(), answer)).transpose()?;
-    Ok(Some((worker, trail)))
+    fleet: Option<Arc<crate::fleet::Joined>>,
 }
 
 pub fn main(state: &Path) -> Result<()> {
     let (supervisor, mut receiver) =
         protocol::split(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))?;
-    let Some((worker, _trail)) = start(state, supervisor, receiver.receive()?)? else {
-        return Ok(());
+    let supervisor = Arc::new(supervisor);
+    let (worker, _recording) = match start::start(state, supervisor.clone(), receiver.receive()?) {
+        Ok(started) => started,
+        Err(error) => {
+            let failure = if error.is::<Invalid>() {
+                ToSupervisor::InvalidPolicy
+            } else {
+                ToSupervisor::Failed
+            };
+            return Ok(supervisor.send(&failure(format!("{error:#}")), &[], &[])?);
+        }
     };
 
     // A large policy takes a while to compile, and held processes must not wait for that.
@@ -268,26 +167,6 @@ pub fn main(state: &Path) -> Result<()> {
     Ok(())
 }
 
-fn drop_privilege() -> Result<()> {
-    // The terminal's signals are for the supervisor, which stops us in good order.
-    crate::process::detach(c"mcpward-worker")?;
-    let account = ["mcpward", "nobody"]
-        .into_iter()
-        .find_map(|name| User::from_name(name).ok()?.filter(|user| !user.uid.is_root()));
-    let (uid, gid) =
-        account.map_or((OVERFLOW_ID.into(), OVERFLOW_ID.into()), |user| (user.uid, user.gid));
-    Credentials { uid, gid, groups: Vec::new() }.assume()?;
-    // A change of user keeps the capabilities of a process that was not root.
-    let none = rustix::thread::CapabilitySet::empty();
-    rustix::thread::set_capabilities(
-        None,
-        rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )?;
-    rustix::thread::set_no_new_privs(true)?;
-    // Other processes of the same account must not read the traffic out of our memory.
-    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
-}
-
 impl Worker {
     fn reload(&self, sources: Result<Vec<Source>, String>) {
         let files = sources.iter().flatten().map(|source| source.path.clone()).collect();
@@ -310,7 +189,12 @@ impl Worker {
                 error
             }
         };
-        Status { mode, policy_error: status.policy_error.map(shown), ..status }
+        Status {
+            mode,
+            fleet: self.fleet.as_ref().map(|fleet| fleet.standing()),
+            policy_error: status.policy_error.map(shown),
+            ..status
+        }
     }
 
     /// It has answered MCP.

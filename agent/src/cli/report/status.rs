@@ -114,6 +114,7 @@ fn words(report: &Report) -> String {
                     agent.policy_files.join(", ")
                 },
             ),
+            ("Fleet", agent.fleet.as_ref().map(ToString::to_string).unwrap_or_default()),
             ("Policy error", agent.policy_error.clone().unwrap_or_default()),
             (
                 "Content",

@@ -1,0 +1,159 @@
+//! People's accounts, and keys for scripts.
+
+use anyhow::{Result, anyhow};
+use argon2::{Argon2, PasswordHasher};
+use mcpward_engine::fleet::digest;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{ADMIN_KEY, ENROLMENT, Role, new_secret};
+use crate::{
+    cli::variable,
+    db::{Link, params},
+    failure::{Failure, Outcome},
+    fleet::{Work, set_secret},
+    values::{ById, Nothing, Time, typed},
+};
+
+const PASSWORD_CHARS: std::ops::RangeInclusive<usize> = 12..=1024;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Account {
+    pub id: String,
+    /// `local`, `oidc` or `key`.
+    pub kind: String,
+    pub name: String,
+    pub role: Role,
+    pub created_at: Time,
+}
+
+impl Account {
+    pub fn other_role(&self) -> &'static str {
+        if self.role == Role::Admin { Role::Member } else { Role::Admin }.word()
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Accounts {
+    pub accounts: Vec<Account>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Secret {
+    /// It is shown only now.
+    secret: String,
+}
+
+/// A new secret ends the account's sessions.
+pub fn put(link: &mut Link, id: &str, name: &str, role: Role, secret: Option<&str>) -> Result<()> {
+    secret.map(|_| link.run("DELETE FROM sessions WHERE account = ?1", params![id])).transpose()?;
+    link.run(
+        "INSERT INTO accounts (id, kind, name, role, secret, created_at) VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (id) DO UPDATE SET name = ?3, role = ?4, secret = ?5, failures = 0",
+        params![id, id.split(':').next(), name, role.word(), secret, Time::now()],
+    )
+}
+
+pub fn hash(password: &str) -> Result<String> {
+    Ok(Argon2::default()
+        .hash_password(password.as_bytes())
+        .map_err(|error| anyhow!("{error}"))?
+        .to_string())
+}
+
+pub fn list(work: &mut Work, _: Nothing) -> Outcome<Accounts> {
+    Ok(Accounts {
+        accounts: work.link.all("SELECT * FROM accounts ORDER BY role, kind, name", &[])?,
+    })
+}
+
+fn checked_name(name: &str) -> Outcome<String> {
+    match typed("name", name, 100)?.to_lowercase() {
+        name if name.is_empty() || name == "admin" => {
+            Err(Failure::invalid("`name` must not be empty, and `admin` is that of the admin key"))
+        }
+        name => Ok(name),
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LocalAccount {
+    name: String,
+    /// At least 12 characters.
+    password: String,
+    role: Role,
+}
+
+pub fn put_local(work: &mut Work, input: LocalAccount) -> Outcome<Nothing> {
+    let name = checked_name(&input.name)?;
+    if !PASSWORD_CHARS.contains(&input.password.chars().count()) {
+        return Err(Failure::invalid("a password has 12 to 1,024 characters"));
+    }
+    put(work.link, &format!("local:{name}"), &name, input.role, Some(&hash(&input.password)?))?;
+    work.summary = Some(format!("Set the password of the {} {name}", input.role.word()));
+    Ok(Nothing {})
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewKey {
+    name: String,
+    role: Role,
+}
+
+pub fn create_key(work: &mut Work, input: NewKey) -> Outcome<Secret> {
+    let (name, secret) = (checked_name(&input.name)?, new_secret("key"));
+    let id = format!("key:{name}");
+    if work.link.number("SELECT count(*) FROM accounts WHERE id = ?1", params![id])? > 0 {
+        return Err(Failure::conflict("a key has that name already; delete it first"));
+    }
+    put(work.link, &id, &format!("{name} (key)"), input.role, Some(&digest(&secret)))?;
+    work.summary = Some(format!("Made the {} key {name}", input.role.word()));
+    Ok(Secret { secret })
+}
+
+fn changeable(work: &mut Work, id: &str) -> Outcome<Account> {
+    if id == ADMIN_KEY {
+        return Err(Failure::invalid("the admin key changes only by MCPWARD_ADMIN_KEY"));
+    }
+    work.link
+        .first("SELECT * FROM accounts WHERE id = ?1", params![id])?
+        .ok_or_else(|| Failure::not_found("there is no such account"))
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewRole {
+    id: String,
+    role: Role,
+}
+
+pub fn set_role(work: &mut Work, input: NewRole) -> Outcome<Nothing> {
+    let account = changeable(work, &input.id)?;
+    work.link.run(
+        "UPDATE accounts SET role = ?2 WHERE id = ?1",
+        params![account.id, input.role.word()],
+    )?;
+    work.summary = Some(format!("Gave {} the role {}", account.name, input.role.word()));
+    Ok(Nothing {})
+}
+
+pub fn delete(work: &mut Work, input: ById) -> Outcome<Nothing> {
+    let account = changeable(work, &input.id)?;
+    work.link.run("DELETE FROM sessions WHERE account = ?1", params![account.id])?;
+    work.link.run("DELETE FROM accounts WHERE id = ?1", params![account.id])?;
+    work.summary = Some(format!("Deleted the account {}", account.name));
+    Ok(Nothing {})
+}
+
+pub fn rotate_enrolment(work: &mut Work, _: Nothing) -> Outcome<Secret> {
+    if variable("MCPWARD_ENROLL_TOKEN").is_some() {
+        return Err(Failure::conflict(
+            "the next start would bring the old token back; change MCPWARD_ENROLL_TOKEN instead",
+        ));
+    }
+    let secret = new_secret("enrol");
+    set_secret(work.link, ENROLMENT, &digest(&secret))?;
+    work.summary = Some("Replaced the enrolment token".into());
+    Ok(Secret { secret })
+}

@@ -1,0 +1,166 @@
+//! One connection, to either database. Statements are written once, with `?1` for a parameter.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use postgres::types::{ToSql, Type};
+use rusqlite::types::{Null, ToSqlOutput, ValueRef};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::values::Time;
+
+pub enum Link {
+    Sqlite(rusqlite::Connection),
+    Postgres(Box<postgres::Client>, HashMap<String, postgres::Statement>),
+}
+
+pub enum Param {
+    Number(Option<i64>),
+    Text(Option<String>),
+}
+
+/// PostgreSQL must be told the type even of a NULL.
+pub trait Bind {
+    fn bind(value: Option<&Self>) -> Param;
+}
+
+impl Bind for i64 {
+    fn bind(value: Option<&Self>) -> Param {
+        Param::Number(value.copied())
+    }
+}
+
+impl Bind for Time {
+    fn bind(value: Option<&Self>) -> Param {
+        Param::Number(value.map(|time| time.0))
+    }
+}
+
+impl Bind for str {
+    /// PostgreSQL's text has no room for a NUL.
+    fn bind(value: Option<&Self>) -> Param {
+        Param::Text(value.map(|text| text.replace('\0', "\u{fffd}")))
+    }
+}
+
+impl Bind for String {
+    fn bind(value: Option<&Self>) -> Param {
+        str::bind(value.map(String::as_str))
+    }
+}
+
+impl<T: Bind + ?Sized> Bind for &T {
+    fn bind(value: Option<&Self>) -> Param {
+        T::bind(value.copied())
+    }
+}
+
+impl<T: Bind> Bind for Option<T> {
+    fn bind(value: Option<&Self>) -> Param {
+        T::bind(value.and_then(Option::as_ref))
+    }
+}
+
+macro_rules! params {
+    ($($value:expr),* $(,)?) => { &[$($crate::db::Bind::bind(Some(&$value))),*] };
+}
+pub(crate) use params;
+
+impl rusqlite::ToSql for Param {
+    fn to_sql(&self) -> rusqlite::Result<ToSqlOutput<'_>> {
+        Ok(match self {
+            Self::Number(Some(number)) => (*number).into(),
+            Self::Text(Some(text)) => text.as_str().into(),
+            _ => Null.into(),
+        })
+    }
+}
+
+impl Param {
+    fn typed(&self) -> (&(dyn ToSql + Sync), Type) {
+        match self {
+            Self::Number(number) => (number, Type::INT8),
+            Self::Text(text) => (text, Type::TEXT),
+        }
+    }
+}
+
+type Row = Map<String, Value>;
+
+impl Link {
+    pub fn script(&mut self, sql: &str) -> Result<()> {
+        match self {
+            Self::Sqlite(database) => Ok(database.execute_batch(sql)?),
+            Self::Postgres(client, _) => Ok(client.batch_execute(sql)?),
+        }
+    }
+
+    fn rows(&mut self, sql: &str, params: &[Param]) -> Result<Vec<Row>> {
+        match self {
+            Self::Sqlite(database) => {
+                let mut statement = database.prepare_cached(sql)?;
+                let names: Vec<String> = statement.column_names().map(String::from).collect();
+                let rows = statement.query_map(rusqlite::params_from_iter(params), |row| {
+                    let cell = |(index, name): (usize, &String)| {
+                        Ok((
+                            name.clone(),
+                            match row.get_ref(index)? {
+                                ValueRef::Integer(number) => number.into(),
+                                other => other.as_str_or_null()?.into(),
+                            },
+                        ))
+                    };
+                    names.iter().enumerate().map(cell).collect()
+                })?;
+                Ok(rows.collect::<Result<_, _>>()?)
+            }
+            Self::Postgres(client, prepared) => {
+                let (values, types): (Vec<_>, Vec<_>) = params.iter().map(Param::typed).unzip();
+                let statement = match prepared.get(sql) {
+                    Some(statement) => statement,
+                    None => &*prepared
+                        .entry(sql.into())
+                        .or_insert(client.prepare_typed(&sql.replace('?', "$"), &types)?),
+                };
+                let read = |row: &postgres::Row| {
+                    let cell = |(index, column): (usize, &postgres::Column)| {
+                        Ok((
+                            column.name().into(),
+                            match *column.type_() {
+                                Type::INT8 => row.try_get::<_, Option<i64>>(index)?.into(),
+                                _ => row.try_get::<_, Option<String>>(index)?.into(),
+                            },
+                        ))
+                    };
+                    row.columns().iter().enumerate().map(cell).collect::<Result<_>>()
+                };
+                client.query(statement, &values)?.iter().map(read).collect()
+            }
+        }
+    }
+
+    pub fn run(&mut self, sql: &str, params: &[Param]) -> Result<()> {
+        self.rows(sql, params).map(drop)
+    }
+
+    /// A row of one column is read as that value, and any other as a struct, by its columns' names.
+    pub fn all<T: DeserializeOwned>(&mut self, sql: &str, params: &[Param]) -> Result<Vec<T>> {
+        let value = |row: Row| {
+            if row.len() == 1 { row.into_values().next().into() } else { Value::Object(row) }
+        };
+        self.rows(sql, params)?
+            .into_iter()
+            .map(|row| Ok(serde_json::from_value(value(row))?))
+            .collect()
+    }
+
+    pub fn first<T: DeserializeOwned>(&mut self, sql: &str, params: &[Param]) -> Result<Option<T>> {
+        Ok(self.all(sql, params)?.into_iter().next())
+    }
+
+    /// 0 if there is no row, or it is NULL.
+    pub fn number(&mut self, sql: &str, params: &[Param]) -> Result<i64> {
+        Ok(self.first::<Option<i64>>(sql, params)?.flatten().unwrap_or(0))
+    }
+}

@@ -1,0 +1,148 @@
+//! The enrolled hosts, as admins see and change them.
+
+pub mod contacts;
+pub mod news;
+pub mod reviews;
+pub mod sync;
+
+use anyhow::Result;
+use mcpward_engine::fleet::label;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    db::{Link, params},
+    failure::{Failure, Outcome},
+    fleet::{Work, next_generation},
+    values::{ById, SECOND, Stored, Time, containing},
+};
+
+const PAGE: usize = 200;
+const MAX_LABELS: usize = 32;
+/// A connected host checks in at least twice in this time.
+pub const SILENCE: i64 = 90 * SECOND;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Host {
+    pub id: String,
+    pub name: String,
+    /// From its command line.
+    pub own_labels: Stored<Vec<String>>,
+    /// From an admin.
+    pub labels: Stored<Vec<String>>,
+    /// The agent's version.
+    pub agent: String,
+    /// `enforcing` or `observing`.
+    pub mode: String,
+    /// Of the policy that it has acknowledged.
+    pub version: i64,
+    /// Why it does not run the latest.
+    pub error: Option<String>,
+    enrolled_at: Time,
+    pub last_contact: Time,
+    pub revoked_at: Option<Time>,
+    /// Its `mcp_audit_gap` events.
+    pub gaps: i64,
+    pub last_gap: Option<Time>,
+    #[serde(skip_serializing)]
+    #[schemars(skip)]
+    generation: i64,
+}
+
+impl Host {
+    pub fn all_labels(&self) -> Vec<String> {
+        [&self.own_labels[..], &self.labels].concat()
+    }
+
+    pub fn state(&self) -> &'static str {
+        match self.revoked_at {
+            Some(_) => "revoked",
+            None if Time::now().0 - self.last_contact.0 > SILENCE => "silent",
+            None => "connected",
+        }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct HostQuery {
+    /// Part of a name, an id or a label.
+    pub q: Option<String>,
+    cursor: Option<i64>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Hosts {
+    pub hosts: Vec<Host>,
+    /// Of the fleet's policy.
+    pub version: i64,
+    pub next_cursor: Option<i64>,
+}
+
+pub fn list(work: &mut Work, query: HostQuery) -> Outcome<Hosts> {
+    let skipped = query.cursor.unwrap_or(0).clamp(0, i32::MAX.into());
+    let hosts: Vec<Host> = work.link.all(
+        "SELECT * FROM hosts WHERE lower(id || ' ' || name || own_labels || labels) LIKE ?1 ESCAPE '!' ORDER BY name, id LIMIT ?2 OFFSET ?3",
+        params![containing(&query.q.unwrap_or_default()), PAGE as i64, skipped],
+    )?;
+    Ok(Hosts {
+        next_cursor: (hosts.len() == PAGE).then_some(skipped + PAGE as i64),
+        hosts,
+        version: work.release()?.version,
+    })
+}
+
+/// Has every replica look at this host again.
+pub fn touch(link: &mut Link, id: &str) -> Result<Option<Host>> {
+    let generation = next_generation(link)?;
+    link.first(
+        "UPDATE hosts SET generation = ?2 WHERE id = ?1 RETURNING *",
+        params![id, generation],
+    )
+}
+
+fn touched(work: &mut Work, id: &str) -> Outcome<Host> {
+    touch(work.link, id.trim())?.ok_or_else(|| Failure::not_found("there is no such host"))
+}
+
+pub fn revoke(work: &mut Work, input: ById) -> Outcome<Host> {
+    work.link.run(
+        "UPDATE hosts SET revoked_at = coalesce(revoked_at, ?2) WHERE id = ?1",
+        params![input.id.trim(), Time::now()],
+    )?;
+    let host = touched(work, &input.id)?;
+    work.link.run("DELETE FROM reviews WHERE host = ?1", params![host.id])?;
+    work.summary = Some(format!("Revoked {} ({})", host.name, host.id));
+    Ok(host)
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Labelling {
+    id: String,
+    /// All that it is to have besides its own.
+    labels: Vec<String>,
+}
+
+/// As a column holds them.
+fn stored_labels(labels: &[String]) -> Outcome<String> {
+    if labels.len() > MAX_LABELS {
+        return Err(Failure::invalid(format!("a host may have at most {MAX_LABELS} labels")));
+    }
+    let labels: Vec<_> = labels
+        .iter()
+        .map(|text| label(text))
+        .collect::<Result<_, _>>()
+        .map_err(Failure::invalid)?;
+    Ok(serde_json::to_string(&labels)?)
+}
+
+pub fn set_labels(work: &mut Work, input: Labelling) -> Outcome<Host> {
+    work.link.run(
+        "UPDATE hosts SET labels = ?2 WHERE id = ?1",
+        params![input.id.trim(), stored_labels(&input.labels)?],
+    )?;
+    let host = touched(work, &input.id)?;
+    work.summary =
+        Some(format!("Labelled {} ({}): {}", host.name, host.id, host.labels.join(", ")));
+    Ok(host)
+}

@@ -1,0 +1,152 @@
+//! Held calls and changed tools, which an admin answers for a host. One answer to a change does for
+//! every host that sees it, now or later.
+
+use anyhow::Result;
+use mcpward_engine::fleet::{Decision, Review, Subject, digest};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::touch;
+use crate::{
+    db::{Link, params},
+    failure::{Failure, Outcome},
+    fleet::Work,
+    inventory::locate,
+    values::{Nothing, Stored, Time, tidy},
+};
+
+const MAX_SUBJECT_BYTES: usize = 2048;
+
+pub fn store(link: &mut Link, host: &str, waiting: Vec<Review>) -> Result<()> {
+    let mut gone: Vec<String> =
+        link.all("SELECT subject FROM reviews WHERE host = ?1", params![host])?;
+    for review in waiting {
+        let subject = serde_json::to_string(&review.subject)?;
+        if gone.extract_if(.., |known| *known == subject).count() > 0
+            || subject.len() > MAX_SUBJECT_BYTES
+        {
+            continue;
+        }
+        let found = locate(link, host, &review.server, review.uid)?;
+        let text: Vec<_> = review.text.lines().take(1024).map(|line| tidy(line, 10_000)).collect();
+        let (server, person) = found.map(|found| (found.server, found.person)).unzip();
+        let (kind, id) = match &review.subject {
+            Subject::Call { id } => ("call", json!([host, id])),
+            // With the diff, so that no host can choose what an admin reads about another's change.
+            Subject::Tool { tool, digest, .. } => ("tool", json!([server, tool, digest, text])),
+        };
+        let id = &digest(id.to_string())[..32];
+        let accepted: Option<String> =
+            link.first("SELECT decided_by FROM accepted_tools WHERE id = ?1", params![id])?;
+        link.run(
+            "INSERT INTO reviews VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13) ON CONFLICT DO NOTHING",
+            params![host, subject, id, kind, server, person.unwrap_or_default(), tidy(&review.tool, 256), tidy(&review.why, 512), text.join("\n"), Time::reported(review.time), review.expires, accepted.as_ref().map(|_| "approve"), accepted],
+        )?;
+        accepted.map(|_| touch(link, host)).transpose()?;
+    }
+    gone.iter().try_for_each(|subject| {
+        link.run("DELETE FROM reviews WHERE host = ?1 AND subject = ?2", params![host, subject])
+    })
+}
+
+pub fn decisions(link: &mut Link, host: &str) -> Result<Vec<Decision>> {
+    #[derive(Deserialize)]
+    struct Row {
+        subject: Stored<Subject>,
+        decision: String,
+        decided_by: String,
+    }
+    let rows: Vec<Row> = link.all("SELECT subject, decision, decided_by FROM reviews WHERE host = ?1 AND decision IS NOT NULL", params![host])?;
+    Ok(rows
+        .into_iter()
+        .map(|row| Decision {
+            subject: row.subject.0,
+            approves: row.decision == "approve",
+            by: row.decided_by,
+        })
+        .collect())
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Waiting {
+    pub id: String,
+    /// `call` or `tool`.
+    pub kind: String,
+    pub server_id: Option<String>,
+    pub server: Option<String>,
+    pub tool: String,
+    /// One of those who have it.
+    pub host: String,
+    pub person: String,
+    pub hosts: i64,
+    pub why: String,
+    /// The call's arguments, or the tool's diff. Secrets are masked.
+    pub text: String,
+    pub time: Time,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Reviews {
+    /// The oldest 500.
+    pub reviews: Vec<Waiting>,
+}
+
+pub const OPEN: &str = "decision IS NULL AND (expires IS NULL OR expires > ?1)";
+
+pub fn list(work: &mut Work, _: Nothing) -> Outcome<Reviews> {
+    let sql = format!(
+        "SELECT reviews.id, kind, server_id, min(place) AS server, tool, min(hosts.name) AS host, min(person) AS person,
+            count(DISTINCT host) AS hosts, min(why) AS why, text, min(time) AS time
+        FROM reviews JOIN hosts ON hosts.id = host LEFT JOIN servers ON servers.id = server_id
+        WHERE {OPEN} GROUP BY reviews.id, kind, server_id, tool, text ORDER BY min(time) LIMIT 500"
+    );
+    Ok(Reviews { reviews: work.link.all(&sql, params![Time::now()])? })
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Answer {
+    id: String,
+    /// A changed tool stays withheld until it is approved, so it cannot be denied.
+    approve: bool,
+}
+
+pub fn answer(work: &mut Work, input: Answer) -> Outcome<Nothing> {
+    #[derive(Deserialize)]
+    struct Row {
+        host: String,
+        kind: String,
+        person: String,
+        tool: String,
+    }
+    let rows: Vec<Row> = work.link.all(
+        &format!("UPDATE reviews SET decision = ?3, decided_by = ?4 WHERE id = ?2 AND {OPEN} RETURNING host, kind, person, tool"),
+        params![Time::now(), input.id.trim(), if input.approve { "approve" } else { "deny" }, work.actor.name],
+    )?;
+    let Row { host, kind, person, tool } =
+        rows.first().ok_or_else(|| Failure::not_found("it is answered already, or has expired"))?;
+    work.summary = Some(match (&**kind, input.approve) {
+        ("call", true) if work.actor.is(person) => {
+            return Err(Failure::forbidden("nobody approves their own call; ask another admin"));
+        }
+        ("call", approves) => format!(
+            "{} a call of {tool} by {person} on the host {host}",
+            if approves { "Approved" } else { "Denied" }
+        ),
+        (_, false) => {
+            return Err(Failure::invalid(
+                "a changed tool can only be accepted; block its server instead",
+            ));
+        }
+        (_, true) => {
+            work.link.run(
+                "INSERT INTO accepted_tools VALUES (?1, ?2) ON CONFLICT DO NOTHING",
+                params![input.id.trim(), work.actor.name],
+            )?;
+            format!("Accepted the change {} to the tool {tool}", input.id.trim())
+        }
+    });
+    rows.iter().try_for_each(|row| touch(work.link, &row.host).map(drop))?;
+    Ok(Nothing {})
+}

@@ -1,0 +1,234 @@
+//! Takes in hosts' sightings. They carry totals, so the sums move by the difference from what is
+//! stored, and a report that comes twice moves nothing.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use mcpward_engine::fleet::{Sighting, Target};
+use serde::Deserialize;
+
+use crate::{
+    db::{Link, params},
+    failure::Outcome,
+    values::{DAY, Stored, Time, tidy},
+};
+
+const MAX_PER_HOST: i64 = 20_000;
+const MAX_TOOLS: usize = 512;
+const MAX_TARGET_BYTES: usize = 32 * 1024;
+const MAX_PROFILE_BYTES: usize = 256 * 1024;
+/// No sum of these can overflow.
+const MAX_CALLS: i64 = 1 << 36;
+const MAX_AGE: i64 = 180 * DAY;
+const NOBODY: &str = "(gateway)";
+
+/// What one sighting adds to its server.
+#[derive(Deserialize)]
+struct Share {
+    host: String,
+    source: i64,
+    server: String,
+    revision: i64,
+    person: String,
+    coverage: String,
+    calls: i64,
+    tools: Stored<BTreeMap<String, i64>>,
+}
+
+/// What a server's row says besides its sums.
+struct Facts {
+    target: Target,
+    name: Option<String>,
+    place: String,
+    times: [Time; 3],
+}
+
+#[derive(Default)]
+struct Change {
+    facts: Vec<Facts>,
+    calls: i64,
+    /// Sightings and calls.
+    tallies: BTreeMap<(&'static str, String), (i64, i64)>,
+}
+
+/// In the order of ids, in which every replica then takes its locks.
+#[derive(Default)]
+struct Changes(BTreeMap<String, Change>);
+
+impl Changes {
+    fn add(&mut self, share: &Share, sign: i64) -> &mut Change {
+        let change = self.0.entry(share.server.clone()).or_default();
+        change.calls += sign * share.calls;
+        let whole = [
+            ("host", &share.host, share.calls),
+            ("user", &share.person, share.calls),
+            ("coverage", &share.coverage, 0),
+        ];
+        for (kind, name, calls) in
+            whole.into_iter().chain(share.tools.iter().map(|(tool, &calls)| ("tool", tool, calls)))
+        {
+            let tally = change.tallies.entry((kind, name.clone())).or_default();
+            *tally = (tally.0 + sign, tally.1 + sign * calls);
+        }
+        change
+    }
+
+    fn remove(&mut self, link: &mut Link, share: &Share) -> Result<()> {
+        self.add(share, -1);
+        link.run(
+            "DELETE FROM sightings WHERE host = ?1 AND source = ?2 AND server = ?3",
+            params![share.host, share.source, share.server],
+        )
+    }
+
+    fn apply(self, link: &mut Link) -> Result<()> {
+        for (id, change) in self.0 {
+            for Facts { target, name, place, times: [first, last, called] } in change.facts {
+                let words = format!("{target} {} {place}", name.as_deref().unwrap_or_default())
+                    .to_lowercase();
+                // The first name stays, so that no host can rename another's server.
+                link.run(
+                    "INSERT INTO servers (id, target, name, place, words, first_seen, last_seen, last_called) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+                    ON CONFLICT (id) DO UPDATE SET name = coalesce(servers.name, ?3),
+                        words = CASE WHEN servers.name IS NULL THEN ?5 ELSE servers.words END,
+                        first_seen = CASE WHEN servers.first_seen < ?6 THEN servers.first_seen ELSE ?6 END,
+                        last_seen = CASE WHEN servers.last_seen > ?7 THEN servers.last_seen ELSE ?7 END,
+                        last_called = CASE WHEN servers.last_called > ?8 THEN servers.last_called ELSE ?8 END",
+                    params![id, target.to_string(), name, place, words, first, last, called],
+                )?;
+            }
+            link.run(
+                "UPDATE servers SET calls = calls + ?2 WHERE id = ?1",
+                params![id, change.calls],
+            )?;
+            let (mut hosts, mut users) = (0, 0);
+            for ((kind, name), (sightings, calls)) in
+                change.tallies.into_iter().filter(|(_, tally)| *tally != (0, 0))
+            {
+                let left = link.number(
+                    "INSERT INTO tallies VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (server, kind, name)
+                    DO UPDATE SET sightings = tallies.sightings + ?4, calls = tallies.calls + ?5 RETURNING sightings",
+                    params![id, kind, name, sightings, calls],
+                )?;
+                if left == 0 {
+                    link.run(
+                        "DELETE FROM tallies WHERE server = ?1 AND kind = ?2 AND name = ?3",
+                        params![id, kind, name],
+                    )?;
+                }
+                let step = i64::from(left > 0) - i64::from(left > sightings);
+                hosts += step * i64::from(kind == "host");
+                users += step * i64::from(kind == "user");
+            }
+            if (hosts, users) != (0, 0) && link.number("UPDATE servers SET hosts = hosts + ?2, users = users + ?3 WHERE id = ?1 RETURNING hosts", params![id, hosts, users])? == 0 {
+                link.run("DELETE FROM servers WHERE id = ?1", params![id])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn store(link: &mut Link, host: &str, sightings: Vec<Sighting>) -> Result<()> {
+    let (mut changes, mut count) = (
+        Changes::default(),
+        link.number("SELECT sightings FROM hosts WHERE id = ?1", params![host])?,
+    );
+    for sighting in sightings {
+        let profile = serde_json::to_string(&sighting.profile)?;
+        // Read back as the API will read it, since a host can send anything.
+        let target = Target::of(&sighting.profile)
+            .and_then(|target| Target::parse(&target.to_string()).ok());
+        let Some(target) = target.filter(|target| {
+            target.to_string().len() <= MAX_TARGET_BYTES && profile.len() <= MAX_PROFILE_BYTES
+        }) else {
+            continue;
+        };
+        let earlier: Vec<Share> = link.all(
+            "SELECT * FROM sightings WHERE host = ?1 AND source = ?2",
+            params![host, sighting.row],
+        )?;
+        if earlier.iter().any(|share| share.revision >= sighting.revision)
+            || (earlier.len() != 1 && count >= MAX_PER_HOST)
+        {
+            continue;
+        }
+        let described = sighting.profile.describe();
+        let tools = sighting
+            .tools
+            .iter()
+            .take(MAX_TOOLS)
+            .map(|(tool, calls)| (tidy(tool, 256), *calls.clamp(&0, &MAX_CALLS)));
+        let mut share = Share {
+            host: host.into(),
+            source: sighting.row,
+            server: target.id(),
+            revision: sighting.revision,
+            person: tidy(
+                &sighting
+                    .profile
+                    .user()
+                    .or(sighting.profile.claims.role.clone())
+                    .unwrap_or(NOBODY.into()),
+                128,
+            ),
+            coverage: sighting.coverage.coverage.word().into(),
+            calls: sighting.calls.clamp(0, MAX_CALLS),
+            tools: Stored(tools.collect()),
+        };
+        for old in &earlier {
+            // A file that changed leaves its old digest in the inventory, with the calls that it had.
+            let is_history = old.server != share.server
+                && link
+                    .first::<Target>(
+                        "SELECT target FROM servers WHERE id = ?1",
+                        params![old.server],
+                    )?
+                    .is_some_and(|old| old.kind() == "sha256");
+            if is_history {
+                share.calls = (share.calls - old.calls).max(0);
+                share.tools.0.retain(|tool, calls| {
+                    *calls -= old.tools.get(tool).unwrap_or(&0);
+                    *calls > 0
+                });
+            } else {
+                changes.remove(link, old)?;
+                count -= 1;
+            }
+        }
+        let times = [sighting.first_seen, sighting.last_seen, sighting.last_called.unwrap_or(0)]
+            .map(Time::reported);
+        link.run(
+            "INSERT INTO sightings VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)",
+            params![host, share.source, share.server, share.revision, tidy(&described.id, 64), sighting.profile.uid().map_or(-1, i64::from), share.person, described.version.as_deref().map(|version| tidy(version, 128)), share.coverage, tidy(&sighting.coverage.reason, 1024), times[0], times[1], share.calls, serde_json::to_string(&share.tools)?, profile],
+        )?;
+        count += 1;
+        let place = match target.kind() {
+            "url" => target.to_string(),
+            "package" => described.package.clone().unwrap_or_default(),
+            _ => described.place(),
+        };
+        let name = described.name.map(|name| tidy(&name, 128)).filter(|name| !name.is_empty());
+        changes.add(&share, 1).facts.push(Facts { target, name, place: tidy(&place, 300), times });
+    }
+    link.run("UPDATE hosts SET sightings = ?2 WHERE id = ?1", params![host, count])?;
+    changes.apply(link)
+}
+
+/// Forgets one host's old sightings. Returns whether there were any.
+pub fn expire(link: &mut Link) -> Outcome<bool> {
+    let before = Time::now().0 - MAX_AGE;
+    let lock = "UPDATE hosts SET sequence = sequence WHERE id = (SELECT host FROM sightings WHERE last_seen < ?1 LIMIT 1) RETURNING id";
+    let Some(host) = link.first::<String>(lock, params![before])? else { return Ok(false) };
+    let old: Vec<Share> = link.all(
+        "SELECT * FROM sightings WHERE host = ?1 AND last_seen < ?2 LIMIT 512",
+        params![host, before],
+    )?;
+    let mut changes = Changes::default();
+    old.iter().try_for_each(|share| changes.remove(link, share))?;
+    link.run(
+        "UPDATE hosts SET sightings = sightings - ?2 WHERE id = ?1",
+        params![host, old.len() as i64],
+    )?;
+    changes.apply(link)?;
+    Ok(true)
+}

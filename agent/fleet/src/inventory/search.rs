@@ -1,0 +1,92 @@
+//! Who ran this package, where, and which tools did they call?
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use mcpward_engine::identity::Package;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    db::{Link, params},
+    failure::{Failure, Outcome},
+    fleet::Work,
+    values::{Stored, Time, containing},
+};
+
+pub const PAGE: usize = 200;
+const MAX_LIMIT: usize = 20_000;
+
+/// One user's use of one server on one host.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Use {
+    pub server_id: String,
+    pub server: String,
+    pub package_version: Option<String>,
+    pub host_id: String,
+    pub host: String,
+    pub person: String,
+    pub coverage: String,
+    pub reason: String,
+    pub calls: i64,
+    pub tools: Stored<BTreeMap<String, i64>>,
+    pub first_seen: Time,
+    pub last_seen: Time,
+}
+
+/// The latest first.
+pub fn uses(
+    link: &mut Link,
+    server: &str,
+    version: Option<&str>,
+    limit: usize,
+) -> Result<Vec<Use>> {
+    link.all(
+        "SELECT server AS server_id, place AS server, package_version, host AS host_id, hosts.name AS host, person, coverage, reason, seen.calls, tools, seen.first_seen, seen.last_seen
+        FROM (SELECT * FROM sightings WHERE server = ?1 AND (?2 IS NULL OR package_version = ?2) ORDER BY last_seen DESC LIMIT ?3) AS seen
+        JOIN servers ON servers.id = server JOIN hosts ON hosts.id = host ORDER BY seen.last_seen DESC",
+        params![server, version, limit as i64],
+    )
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Search {
+    /// Part of a package, a name, a URL, a command line or a digest; or a package with its version.
+    pub q: String,
+    /// 200 if absent, and at most 20,000.
+    limit: Option<usize>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Found {
+    pub uses: Vec<Use>,
+    /// There are more than `limit`.
+    pub is_cut: bool,
+}
+
+pub fn search(work: &mut Work, query: Search) -> Outcome<Found> {
+    let limit = query.limit.unwrap_or(PAGE);
+    if !(1..=MAX_LIMIT).contains(&limit) {
+        return Err(Failure::bad_request(format!("`limit` goes from 1 to {MAX_LIMIT}")));
+    }
+    let whole = mcpward_engine::fleet::Target::parse(&query.q).map_or(query.q.clone(), |target| {
+        if target.kind() == "url" { target.to_string() } else { query.q.clone() }
+    });
+    let (package, version) = Package::split_version(&query.q);
+    let mut found = Vec::new();
+    for (words, version) in [(&*whole, None)].into_iter().chain(version.map(|_| (package, version)))
+    {
+        let sql = "SELECT id FROM servers WHERE words LIKE ?1 ESCAPE '!' ORDER BY calls + 0 DESC LIMIT ?2";
+        for server in work.link.all::<String>(sql, params![containing(words), limit as i64 + 1])? {
+            if found.len() <= limit {
+                found.extend(uses(work.link, &server, version, limit + 1 - found.len())?);
+            }
+        }
+        if !found.is_empty() {
+            break;
+        }
+    }
+    let is_cut = found.len() > limit;
+    found.truncate(limit);
+    Ok(Found { uses: found, is_cut })
+}

@@ -1,0 +1,117 @@
+//! Policy files that go to hosts as they are written, and the end of a rollout.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{PolicyFile, Staged, release::Published};
+use crate::{
+    failure::{Failure, Outcome},
+    fleet::Work,
+    values::Nothing,
+};
+
+const MAX_NAME_BYTES: usize = 100;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Distributed {
+    /// Such as `tools.yaml`.
+    pub name: String,
+    pub text: String,
+    /// Only hosts with this label get the change. An empty one gives it to all.
+    pub rollout_label: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Files {
+    pub files: Vec<Distributed>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ByName {
+    name: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EndRollout {
+    label: String,
+}
+
+pub fn list(work: &mut Work, _: Nothing) -> Outcome<Files> {
+    let shown = |staged: Staged<PolicyFile>| Distributed {
+        rollout_label: staged.label(),
+        name: staged.latest.name,
+        text: staged.latest.text,
+    };
+    Ok(Files { files: work.definitions()?.files.into_iter().map(shown).collect() })
+}
+
+pub fn put(work: &mut Work, input: Distributed) -> Outcome<Published> {
+    let name = input.name.trim().to_owned();
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if !is_plain || !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+        return Err(Failure::invalid(format!(
+            "a file's name has 1 to {MAX_NAME_BYTES} letters, digits or any of -_."
+        )));
+    }
+    let mut next = work.definitions()?;
+    let before =
+        next.files.extract_if(.., |staged| staged.latest.name.eq_ignore_ascii_case(&name)).next();
+    let staged = Staged::follow(
+        before,
+        PolicyFile { name: name.clone(), text: input.text },
+        input.rollout_label.as_deref(),
+    )?;
+    let hosts =
+        staged.label().map(|label| format!(" for hosts labelled {label}")).unwrap_or_default();
+    next.files.push(staged);
+    next.files.sort_by(|a, b| a.latest.name.cmp(&b.latest.name));
+    Ok(Published { version: work.publish(next, format!("Saved the file {name}{hosts}"))? })
+}
+
+pub fn delete(work: &mut Work, input: ByName) -> Outcome<Published> {
+    let mut next = work.definitions()?;
+    let gone = next
+        .files
+        .extract_if(.., |staged| staged.latest.name.eq_ignore_ascii_case(input.name.trim()))
+        .next();
+    let gone = gone.ok_or_else(|| Failure::not_found("there is no such file"))?;
+    Ok(Published { version: work.publish(next, format!("Deleted the file {}", gone.latest.name))? })
+}
+
+pub fn promote(work: &mut Work, input: EndRollout) -> Outcome<Published> {
+    end_rollout(work, &input.label, true)
+}
+
+pub fn abandon(work: &mut Work, input: EndRollout) -> Outcome<Published> {
+    end_rollout(work, &input.label, false)
+}
+
+fn end_rollout(work: &mut Work, label: &str, promotes: bool) -> Outcome<Published> {
+    fn end<T>(items: Vec<Staged<T>>, label: &str, promotes: bool) -> Vec<Staged<T>> {
+        let ended = |mut staged: Staged<T>| match staged
+            .rollout
+            .take_if(|rollout| rollout.label == label)
+        {
+            Some(rollout) if !promotes => {
+                rollout.others.map(|latest| Staged { latest, rollout: None })
+            }
+            _ => Some(staged),
+        };
+        items.into_iter().filter_map(ended).collect()
+    }
+    let (label, mut next) = (label.trim().to_ascii_lowercase(), work.definitions()?);
+    if !next.labels().contains(&label) {
+        return Err(Failure::not_found("no rollout is under way to that label"));
+    }
+    (next.policies, next.files) =
+        (end(next.policies, &label, promotes), end(next.files, &label, promotes));
+    let summary = if promotes {
+        format!("Gave all hosts what {label} had")
+    } else {
+        format!("Took back the rollout to {label}")
+    };
+    Ok(Published { version: work.publish(next, summary)? })
+}

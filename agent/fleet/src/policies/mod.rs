@@ -1,0 +1,158 @@
+//! The fleet's policy as admins define it. These types are a stored format.
+
+pub mod files;
+pub mod preview;
+pub mod release;
+pub mod render;
+pub mod risk;
+pub mod rules;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mcpward_engine::fleet::{Target, label};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::failure::{Failure, Outcome};
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Definitions {
+    pub policies: Vec<Staged<Shadow>>,
+    pub files: Vec<Staged<PolicyFile>>,
+    /// The organisation's own servers, which no shadow policy stops.
+    pub own: BTreeSet<Target>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Staged<T> {
+    pub latest: T,
+    pub rollout: Option<Rollout<T>>,
+}
+
+/// Only hosts with this label have the latest.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Rollout<T> {
+    pub label: String,
+    pub others: Option<T>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Flag,
+    Warn,
+    Block,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Disposition {
+    BlockAll,
+    AllowAll,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Shadow {
+    pub id: Uuid,
+    pub name: String,
+    pub enabled: bool,
+    pub action: Action,
+    pub disposition: Disposition,
+    /// Principal URNs. Empty for everyone.
+    pub audience: Vec<String>,
+    pub user_message: Option<String>,
+    pub score: f64,
+    /// Allowed under `block_all`, and blocked under `allow_all`.
+    pub list: BTreeSet<Target>,
+    /// Servers that are allowed for some principals alone, by the id of the request.
+    pub personal: BTreeMap<String, (Target, Vec<String>)>,
+    pub version: i64,
+    pub created_at: i64,
+    pub updated_at: i64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PolicyFile {
+    pub name: String,
+    pub text: String,
+}
+
+impl Shadow {
+    /// `None` if it blocks nothing.
+    pub fn posture(&self) -> Option<Disposition> {
+        (self.enabled && self.action == Action::Block).then_some(self.disposition)
+    }
+
+    pub fn admits(&self, target: &Target) -> bool {
+        self.list.contains(target) == (self.disposition == Disposition::BlockAll)
+    }
+
+    pub fn set_admitted(&mut self, target: &Target, is_admitted: bool) {
+        if is_admitted == (self.disposition == Disposition::BlockAll) {
+            self.list.insert(target.clone());
+        } else {
+            self.list.remove(target);
+        }
+        self.personal.retain(|_, (granted, _)| granted != target);
+    }
+}
+
+impl<T> Staged<T> {
+    /// Puts `next` in place of what there was. Without a `label` the rollout stays as it is, and
+    /// with an empty one it reaches all hosts.
+    pub fn follow(before: Option<Self>, next: T, wanted: Option<&str>) -> Outcome<Self> {
+        let (earlier, rollout) =
+            before.map_or((None, None), |before| (Some(before.latest), before.rollout));
+        let rollout = match wanted.map(str::trim) {
+            None => rollout,
+            Some("") => None,
+            Some(text) => Some(Rollout {
+                label: label(text).map_err(Failure::invalid)?,
+                others: rollout.map_or(earlier, |rollout| rollout.others),
+            }),
+        };
+        Ok(Self { latest: next, rollout })
+    }
+
+    pub fn label(&self) -> Option<String> {
+        self.rollout.as_ref().map(|rollout| rollout.label.clone())
+    }
+
+    fn for_host(&self, labels: &[String]) -> Option<&T> {
+        match &self.rollout {
+            Some(rollout) if !labels.contains(&rollout.label) => rollout.others.as_ref(),
+            _ => Some(&self.latest),
+        }
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = &T> {
+        [&self.latest].into_iter().chain(self.rollout.iter().flat_map(|rollout| &rollout.others))
+    }
+
+    pub fn versions_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        [&mut self.latest]
+            .into_iter()
+            .chain(self.rollout.iter_mut().flat_map(|rollout| &mut rollout.others))
+    }
+}
+
+impl Definitions {
+    /// Those that some rollout is for.
+    pub fn labels(&self) -> BTreeSet<String> {
+        self.policies
+            .iter()
+            .filter_map(Staged::label)
+            .chain(self.files.iter().filter_map(Staged::label))
+            .collect()
+    }
+
+    /// The index of the policy that is this one, or is replacing it.
+    pub fn position(&self, id: &str) -> Outcome<usize> {
+        let id: Uuid =
+            id.trim().parse().map_err(|_| Failure::bad_request("a policy's id is a UUID"))?;
+        let found =
+            self.policies.iter().position(|staged| staged.versions().any(|policy| policy.id == id));
+        found.ok_or_else(|| Failure::not_found(format!("there is no policy {id}")))
+    }
+}

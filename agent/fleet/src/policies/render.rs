@@ -1,0 +1,92 @@
+//! From the definitions to the policy files that one host gets.
+
+use mcpward_engine::{
+    fleet::{File, Target},
+    policy::Source,
+};
+use serde_json::{Value, json};
+
+use super::{Definitions, Disposition, Shadow};
+
+/// Apart from the distributed files, so that no grant in one of those lifts a shadow policy.
+const SHADOW_FOLDER: &str = "fleet:policies/";
+const FILES_FOLDER: &str = "fleet:files/";
+
+impl Definitions {
+    pub fn render(&self, labels: &[String]) -> Vec<File> {
+        let policies: Vec<_> = self
+            .policies
+            .iter()
+            .filter_map(|staged| staged.for_host(labels))
+            .filter(|policy| policy.enabled)
+            .collect();
+        let shadow = policies.iter().map(|policy| File {
+            source: Source {
+                path: format!("{SHADOW_FOLDER}{}/{}.json", policy.id, slug(&policy.name)),
+                text: self.document(policy, &policies).to_string(),
+            },
+            appeal: (policy.posture() == Some(Disposition::BlockAll))
+                .then(|| policy.id.to_string()),
+        });
+        let files =
+            self.files.iter().filter_map(|staged| staged.for_host(labels)).map(|file| File {
+                source: Source {
+                    path: format!("{FILES_FOLDER}{}", file.name),
+                    text: file.text.clone(),
+                },
+                appeal: None,
+            });
+        shadow.chain(files).collect()
+    }
+
+    fn document(&self, policy: &Shadow, all: &[&Shadow]) -> Value {
+        let mut file = json!({"sources": ["shadow_mcp"], "action": "flag", "user_message": policy.user_message});
+        let mut except: Vec<_> = self.own.iter().map(Target::entry).collect();
+        let (urls, programs): (Vec<_>, Vec<_>) =
+            policy.list.difference(&self.own).partition(|target| target.kind() == "url");
+        let programs: Vec<_> = programs.into_iter().map(Target::entry).collect();
+        if let Some(posture) = policy.posture() {
+            (file["action"], file["shadow_mcp_disposition"]) = ("block".into(), json!(posture));
+            let (of_urls, of_programs) = match posture {
+                Disposition::BlockAll => ("shadow_mcp_allowed_urls", "exception_list"),
+                Disposition::AllowAll => ("shadow_mcp_blocked_urls", "deny_list"),
+            };
+            (file[of_urls], file["stdio"]) = (json!(urls), json!({of_programs: programs}));
+        }
+        if policy.posture() == Some(Disposition::BlockAll) {
+            // What a policy for some people allows them, one for everyone must not take away.
+            let is_narrower = |other: &&&Shadow| {
+                policy.audience.is_empty()
+                    && !other.audience.is_empty()
+                    && other.posture() == policy.posture()
+            };
+            let narrower = || all.iter().filter(is_narrower);
+            let listed = narrower()
+                .flat_map(|other| other.list.iter().map(|target| (target, &other.audience)));
+            let personal = narrower()
+                .chain([&policy])
+                .flat_map(|policy| policy.personal.values().map(|(target, urns)| (target, urns)));
+            except.extend(
+                listed
+                    .chain(personal)
+                    .flat_map(|(target, urns)| urns.iter().map(|urn| who(urn, target.entry()))),
+            );
+        }
+        if !policy.audience.is_empty() {
+            file["audience"] = policy.audience.iter().map(|urn| who(urn, json!({}))).collect();
+        }
+        file["except"] = except.into();
+        file
+    }
+}
+
+fn who(urn: &str, mut entry: Value) -> Value {
+    let (kind, name) = urn.split_once(':').unwrap_or_default();
+    entry[kind] = name.into();
+    entry
+}
+
+pub fn slug(text: &str) -> String {
+    let words = text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+    words.collect::<Vec<_>>().join("-").to_lowercase()
+}

@@ -1,0 +1,397 @@
+//! `risk.*`: policies on shadow MCP servers, and the rules on changing them.
+
+use std::collections::BTreeSet;
+
+use mcpward_engine::fleet::Target;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::{Action, Definitions, Disposition, Shadow, Staged, rules::observed};
+use crate::{
+    failure::{Failure, Outcome},
+    fleet::Work,
+    values::{ById, Nothing, Time, typed},
+};
+
+const SOURCE: &str = "shadow_mcp";
+const EVERYONE: &str = "user:all";
+const MAX_LISTED: usize = 10_000;
+const MAX_PRINCIPALS: usize = 256;
+/// A fleet is one project.
+const PROJECT: Uuid = Uuid::nil();
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum AudienceType {
+    Everyone,
+    Targeted,
+}
+
+/// In an update, what is left out stays as it is.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[allow(dead_code, reason = "some fields are read only so that a response can be sent back")]
+pub struct PolicyInput {
+    /// Needed to update or replace.
+    id: Option<String>,
+    /// Needed to update. Made up if it is empty, or under `auto_name`.
+    name: Option<String>,
+    auto_name: Option<bool>,
+    /// `["shadow_mcp"]`.
+    sources: Option<Vec<String>>,
+    /// `flag` at first.
+    action: Option<Action>,
+    enabled: Option<bool>,
+    audience_type: Option<AudienceType>,
+    /// Each is `user:NAME`, `group:NAME` or `role:NAME`.
+    audience_principal_urns: Option<Vec<String>>,
+    user_message: Option<String>,
+    /// From 0.1 to 10. It is only kept.
+    score: Option<f64>,
+    /// `block_all` at first. It never changes.
+    shadow_mcp_disposition: Option<Disposition>,
+    /// The policy's whole list of URLs. Under `allow_all` these are blocked.
+    shadow_mcp_allowed_urls: Option<Vec<String>>,
+    /// The same list, under `allow_all` alone.
+    shadow_mcp_blocked_urls: Option<Vec<String>>,
+    /// The whole list of stdio servers under `block_all`: `package:NAME`, `sha256:DIGEST` or `command:LINE`.
+    shadow_mcp_allowed_stdio: Option<Vec<String>>,
+    /// The same under `allow_all`.
+    shadow_mcp_blocked_stdio: Option<Vec<String>>,
+    /// Only hosts with this label get the change. An empty one gives it to all.
+    rollout_label: Option<String>,
+    #[schemars(skip)]
+    project_id: Option<Value>,
+    #[schemars(skip)]
+    policy_type: Option<Value>,
+    #[schemars(skip)]
+    version: Option<Value>,
+    #[schemars(skip)]
+    created_at: Option<Value>,
+    #[schemars(skip)]
+    updated_at: Option<Value>,
+    #[schemars(skip)]
+    supersede_decisions: Option<Value>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct RiskPolicy {
+    pub id: String,
+    project_id: String,
+    policy_type: &'static str,
+    pub name: String,
+    sources: [&'static str; 1],
+    action: Action,
+    pub enabled: bool,
+    audience_type: AudienceType,
+    audience_principal_urns: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    user_message: Option<String>,
+    score: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    shadow_mcp_disposition: Option<Disposition>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    shadow_mcp_allowed_urls: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    shadow_mcp_blocked_urls: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    shadow_mcp_allowed_stdio: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    shadow_mcp_blocked_stdio: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rollout_label: Option<String>,
+    version: i64,
+    created_at: Time,
+    updated_at: Time,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Policies {
+    policies: Vec<RiskPolicy>,
+}
+
+impl From<&Staged<Shadow>> for RiskPolicy {
+    fn from(staged: &Staged<Shadow>) -> Self {
+        let policy = &staged.latest;
+        let disposition = (policy.action == Action::Block).then_some(policy.disposition);
+        let list = |under, of_urls| {
+            let listed = policy.list.iter().filter(|target| (target.kind() == "url") == of_urls);
+            (disposition == Some(under)).then(|| listed.map(Target::to_string).collect())
+        };
+        let is_for_all = policy.audience.is_empty();
+        Self {
+            id: policy.id.into(),
+            project_id: PROJECT.into(),
+            policy_type: "standard",
+            name: policy.name.clone(),
+            sources: [SOURCE],
+            action: policy.action,
+            enabled: policy.enabled,
+            audience_type: if is_for_all { AudienceType::Everyone } else { AudienceType::Targeted },
+            audience_principal_urns: if is_for_all {
+                vec![EVERYONE.into()]
+            } else {
+                policy.audience.clone()
+            },
+            user_message: policy.user_message.clone(),
+            score: policy.score,
+            shadow_mcp_disposition: disposition,
+            shadow_mcp_allowed_urls: list(Disposition::BlockAll, true),
+            shadow_mcp_blocked_urls: list(Disposition::AllowAll, true),
+            shadow_mcp_allowed_stdio: list(Disposition::BlockAll, false),
+            shadow_mcp_blocked_stdio: list(Disposition::AllowAll, false),
+            rollout_label: staged.label(),
+            version: policy.version,
+            created_at: Time(policy.created_at),
+            updated_at: Time(policy.updated_at),
+        }
+    }
+}
+
+/// Empty for everyone.
+pub fn principals(urns: &[String]) -> Outcome<Vec<String>> {
+    let checked = urns.iter().map(|urn| {
+        let (kind, name) = urn.split_once(':').unwrap_or_default();
+        match (kind.trim().to_ascii_lowercase(), typed("a principal", name, 256)?) {
+            (kind, name) if ["user", "group", "role"].contains(&&*kind) && !name.is_empty() => {
+                Ok(format!("{kind}:{name}"))
+            }
+            _ => {
+                Err(Failure::invalid(format!("{urn:?} is not user:NAME, group:NAME or role:NAME")))
+            }
+        }
+    });
+    let urns: BTreeSet<_> = checked.collect::<Outcome<_>>()?;
+    if urns.len() > MAX_PRINCIPALS {
+        return Err(Failure::invalid(format!(
+            "an audience may have at most {MAX_PRINCIPALS} principals"
+        )));
+    }
+    Ok(if urns.contains(EVERYONE) { Vec::new() } else { urns.into_iter().collect() })
+}
+
+impl PolicyInput {
+    fn id(&self) -> Outcome<&str> {
+        self.id.as_deref().ok_or_else(|| Failure::bad_request("`id` is missing"))
+    }
+
+    fn blank(&self) -> Shadow {
+        Shadow {
+            id: Uuid::new_v4(),
+            name: String::new(),
+            enabled: true,
+            action: Action::Flag,
+            disposition: self.shadow_mcp_disposition.unwrap_or(Disposition::BlockAll),
+            audience: Vec::new(),
+            user_message: None,
+            score: 5.0,
+            list: BTreeSet::new(),
+            personal: Default::default(),
+            version: 0,
+            created_at: Time::now().0,
+            updated_at: 0,
+        }
+    }
+
+    /// `others` are the policies that it will stand beside.
+    fn apply(&self, work: &mut Work, mut policy: Shadow, others: &Definitions) -> Outcome<Shadow> {
+        if self.sources.as_ref().is_some_and(|sources| {
+            sources.is_empty() || sources.iter().any(|source| source != SOURCE)
+        }) {
+            return Err(Failure::invalid(
+                "`sources` must be [\"shadow_mcp\"]; other rules go in a policy file, with fleet.putPolicyFile",
+            ));
+        }
+        policy.action = self.action.unwrap_or(policy.action);
+        policy.enabled = self.enabled.unwrap_or(policy.enabled);
+        policy.score = self.score.unwrap_or(policy.score);
+        if !(0.1..=10.0).contains(&policy.score) {
+            return Err(Failure::bad_request("`score` goes from 0.1 to 10"));
+        }
+        if let Some(message) = &self.user_message {
+            policy.user_message =
+                Some(typed("user_message", message, 500)?).filter(|message| !message.is_empty());
+        }
+        policy.audience = self.audience(policy.audience)?;
+        self.apply_lists(work, &mut policy)?;
+        policy.name =
+            self.name.as_deref().map_or(Ok(policy.name), |name| typed("name", name, 100))?;
+        if policy.name.is_empty() || self.auto_name == Some(true) {
+            let stem = if policy.action == Action::Block {
+                "Shadow MCP Server Policy"
+            } else {
+                "Shadow MCP Flagging Policy"
+            };
+            let mut names = [stem.to_owned()]
+                .into_iter()
+                .chain((2..).map(|number: u32| format!("{stem} {number}")));
+            policy.name = names
+                .find(|name| others.policies.iter().all(|other| other.latest.name != *name))
+                .unwrap_or_default();
+        }
+        (policy.version, policy.updated_at) = (policy.version + 1, Time::now().0);
+        Ok(policy)
+    }
+
+    fn audience(&self, before: Vec<String>) -> Outcome<Vec<String>> {
+        let given = self.audience_principal_urns.as_deref().map(principals).transpose()?;
+        match (self.audience_type, given) {
+            (Some(AudienceType::Everyone), Some(urns)) if !urns.is_empty() => {
+                Err(Failure::invalid("`audience_principal_urns` needs `audience_type: targeted`"))
+            }
+            (Some(AudienceType::Everyone), _) => Ok(Vec::new()),
+            (Some(AudienceType::Targeted), urns) => {
+                Some(urns.unwrap_or(before)).filter(|urns| !urns.is_empty()).ok_or_else(|| {
+                    Failure::invalid("a targeted policy needs `audience_principal_urns`")
+                })
+            }
+            (None, urns) => Ok(urns.unwrap_or(before)),
+        }
+    }
+
+    fn apply_lists(&self, work: &mut Work, policy: &mut Shadow) -> Outcome<()> {
+        let (allowed_urls, blocked_urls) =
+            (self.shadow_mcp_allowed_urls.as_ref(), self.shadow_mcp_blocked_urls.as_ref());
+        let (allowed_stdio, blocked_stdio) =
+            (self.shadow_mcp_allowed_stdio.as_ref(), self.shadow_mcp_blocked_stdio.as_ref());
+        let has_list =
+            [allowed_urls, blocked_urls, allowed_stdio, blocked_stdio].iter().any(Option::is_some);
+        let filled = |list: Option<&Vec<String>>| list.is_some_and(|list| !list.is_empty());
+        let refuse = |why: &str| Err(Failure::invalid(why));
+        let (urls, programs) = match policy.disposition {
+            _ if policy.action != Action::Block
+                && (has_list || self.shadow_mcp_disposition.is_some()) =>
+            {
+                return refuse(
+                    "a disposition or a list needs the shadow_mcp source and the block action",
+                );
+            }
+            stored if self.shadow_mcp_disposition.is_some_and(|wanted| wanted != stored) => {
+                return refuse(
+                    "`shadow_mcp_disposition` cannot change, since the list would mean its opposite; replace the policy with risk.replacePolicy",
+                );
+            }
+            Disposition::BlockAll if filled(blocked_urls) || filled(blocked_stdio) => {
+                return refuse(
+                    "under block_all the lists say what is allowed; a block list needs allow_all",
+                );
+            }
+            Disposition::BlockAll => (allowed_urls, allowed_stdio),
+            Disposition::AllowAll if filled(allowed_stdio) => {
+                return refuse("under allow_all, stdio servers go in `shadow_mcp_blocked_stdio`");
+            }
+            Disposition::AllowAll if filled(allowed_urls) && filled(blocked_urls) => {
+                return refuse(
+                    "a policy has one list of URLs; send it as `shadow_mcp_blocked_urls` alone",
+                );
+            }
+            Disposition::AllowAll => (
+                if filled(allowed_urls) { allowed_urls } else { blocked_urls.or(allowed_urls) },
+                blocked_stdio,
+            ),
+        };
+        for (texts, of_urls) in [(urls, true), (programs, false)] {
+            let Some(texts) = texts else { continue };
+            if texts.len() > MAX_LISTED {
+                return Err(Failure::invalid(format!(
+                    "a list may have at most {MAX_LISTED} entries"
+                )));
+            }
+            let is_of_list = |target: &Target| (target.kind() == "url") == of_urls;
+            let targets = texts
+                .iter()
+                .map(|text| observed(work, text, &policy.list))
+                .collect::<Outcome<Vec<_>>>()?;
+            if let Some(stray) = targets.iter().find(|target| !is_of_list(target)) {
+                return Err(Failure::invalid(format!(
+                    "{stray} is in the wrong list; URLs and stdio servers each have their own"
+                )));
+            }
+            policy.personal.retain(|_, (target, _)| !(is_of_list(target) && targets.is_empty()));
+            policy.list.retain(|target| !is_of_list(target));
+            policy.list.extend(targets);
+        }
+        Ok(())
+    }
+}
+
+/// What the audit log says of a policy's new state.
+fn describe(verb: &str, staged: &Staged<Shadow>, before: Option<&Shadow>) -> String {
+    let (policy, none) = (&staged.latest, BTreeSet::new());
+    let earlier =
+        before.filter(|before| before.id == policy.id).map_or(&none, |before| &before.list);
+    let names = |sign, a: &BTreeSet<Target>, b| {
+        a.difference(b).map(|target| format!(" {sign}{target}")).collect::<String>()
+    };
+    let posture = match policy.posture() {
+        Some(Disposition::BlockAll) => "block_all",
+        Some(Disposition::AllowAll) => "allow_all",
+        None if policy.enabled => "flag",
+        None => "disabled",
+    };
+    let audience =
+        if policy.audience.is_empty() { "everyone".into() } else { policy.audience.join(", ") };
+    let hosts =
+        staged.label().map(|label| format!(", on hosts labelled {label}")).unwrap_or_default();
+    format!(
+        "{verb} “{}” ({posture}, for {audience}{hosts}){}{}",
+        policy.name,
+        names('+', &policy.list, earlier),
+        names('−', earlier, &policy.list)
+    )
+}
+
+/// `start` gives what the input is applied to, from the policy that it takes the place of.
+fn put(
+    work: &mut Work,
+    input: &PolicyInput,
+    verb: &str,
+    id: Option<&str>,
+    start: impl FnOnce(&Shadow) -> Shadow,
+) -> Outcome<RiskPolicy> {
+    let mut next = work.definitions()?;
+    let index = id.map(|id| next.position(id)).transpose()?;
+    let before = index.map(|index| next.policies.remove(index));
+    let earlier = before.as_ref().map(|before| before.latest.clone());
+    let policy = input.apply(work, earlier.as_ref().map_or_else(|| input.blank(), start), &next)?;
+    let staged = Staged::follow(before, policy, input.rollout_label.as_deref())?;
+    let (shown, summary) = (RiskPolicy::from(&staged), describe(verb, &staged, earlier.as_ref()));
+    next.policies.insert(index.unwrap_or(next.policies.len()), staged);
+    work.publish(next, summary).map(|_| shown)
+}
+
+pub fn create(work: &mut Work, input: PolicyInput) -> Outcome<RiskPolicy> {
+    put(work, &input, "Created", None, Shadow::clone)
+}
+
+pub fn update(work: &mut Work, input: PolicyInput) -> Outcome<RiskPolicy> {
+    input.name.as_ref().ok_or_else(|| Failure::bad_request("`name` is missing"))?;
+    put(work, &input, "Updated", Some(input.id()?), Shadow::clone)
+}
+
+pub fn replace(work: &mut Work, input: PolicyInput) -> Outcome<RiskPolicy> {
+    // An action that is left out must not turn a blocking policy into a flagging one.
+    let start = |old: &Shadow| Shadow {
+        action: old.action,
+        audience: old.audience.clone(),
+        ..input.blank()
+    };
+    put(work, &input, "Replaced a policy by", Some(input.id()?), start)
+}
+
+pub fn delete(work: &mut Work, input: ById) -> Outcome<Nothing> {
+    let mut next = work.definitions()?;
+    let gone = next.policies.remove(next.position(&input.id)?);
+    work.publish(next, format!("Deleted “{}”", gone.latest.name)).map(|_| Nothing {})
+}
+
+pub fn get(work: &mut Work, input: ById) -> Outcome<RiskPolicy> {
+    let definitions = &work.release()?.definitions;
+    Ok((&definitions.policies[definitions.position(&input.id)?]).into())
+}
+
+pub fn list(work: &mut Work, _: Nothing) -> Outcome<Policies> {
+    Ok(Policies { policies: work.release()?.definitions.policies.iter().map(Into::into).collect() })
+}

@@ -1,0 +1,61 @@
+//! Every route under `/rpc/`. The console makes its changes through these too.
+
+use std::sync::LazyLock;
+
+use axum::http::Method;
+
+use super::rpc::Route;
+use crate::{
+    access::{accounts, requests},
+    audit,
+    hosts::{self, reviews},
+    inventory::{self, overview, search, violations},
+    policies::{files, release, risk, rules},
+};
+
+const GET: Method = Method::GET;
+const POST: Method = Method::POST;
+const PUT: Method = Method::PUT;
+const DELETE: Method = Method::DELETE;
+
+#[rustfmt::skip]
+pub static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| vec![
+    Route::new(POST, "risk.createPolicy", risk::create, "Create a policy on shadow servers").previewed(),
+    Route::new(PUT, "risk.updatePolicy", risk::update, "Change a policy").previewed(),
+    Route::new(POST, "risk.replacePolicy", risk::replace, "Put a new policy in another's place, in one step").previewed(),
+    Route::new(DELETE, "risk.deletePolicy", risk::delete, "Delete a policy").previewed(),
+    Route::new(GET, "risk.getPolicy", risk::get, "Read a policy"),
+    Route::new(GET, "risk.listPolicies", risk::list, "List the policies"),
+    Route::new(POST, "risk.createPolicyBypassRequest", requests::create, "Ask for access").for_members().creating(),
+    Route::new(GET, "risk.listPolicyBypassRequests", requests::list, "List access requests").for_members(),
+    Route::new(POST, "risk.approvePolicyBypassRequest", requests::approve, "Approve a request, and add its allow rule"),
+    Route::new(POST, "risk.denyPolicyBypassRequest", requests::deny, "Deny a request"),
+    Route::new(POST, "risk.revokePolicyBypassRequest", requests::revoke, "Take out an approved request's allow rule").previewed(),
+    Route::new(GET, "access.listShadowMCPInventory", inventory::list, "List the servers, most used first"),
+    Route::new(GET, "access.getShadowMCPServer", inventory::get, "Read one server's tools and uses"),
+    Route::new(POST, "access.resolveShadowMCPInventoryRequest", rules::resolve, "Answer all of a server's requests"),
+    Route::new(POST, "access.setShadowMCPRule", rules::set, "Allow or block one server in some policies").previewed(),
+    Route::new(POST, "access.setOwnServer", rules::set_own, "Mark a server as the organisation's own, or unmark it").previewed(),
+    Route::new(GET, "fleet.search", search::search, "Find who ran a server, where, and which tools they called"),
+    Route::new(GET, "fleet.getOverview", overview::overview, "Count servers, hosts and violations"),
+    Route::new(GET, "fleet.listViolations", violations::list, "List recent violations and gaps"),
+    Route::new(GET, "fleet.listPolicyFiles", files::list, "List the distributed policy files"),
+    Route::new(PUT, "fleet.putPolicyFile", files::put, "Distribute a policy file").previewed(),
+    Route::new(DELETE, "fleet.deletePolicyFile", files::delete, "Withdraw a policy file").previewed(),
+    Route::new(POST, "fleet.promoteRollout", files::promote, "Give all hosts what a labelled group has").previewed(),
+    Route::new(POST, "fleet.abandonRollout", files::abandon, "Give a labelled group what the other hosts have").previewed(),
+    Route::new(GET, "fleet.listVersions", release::list, "List the versions of the fleet's policy"),
+    Route::new(POST, "fleet.rollBack", release::roll_back, "Go back to an earlier version").previewed(),
+    Route::new(GET, "fleet.listHosts", hosts::list, "List the hosts"),
+    Route::new(POST, "fleet.setHostLabels", hosts::set_labels, "Label a host"),
+    Route::new(POST, "fleet.revokeHost", hosts::revoke, "Revoke a host's credential"),
+    Route::new(POST, "fleet.rotateEnrolmentToken", accounts::rotate_enrolment, "Replace the enrolment token"),
+    Route::new(GET, "fleet.listReviews", reviews::list, "List held calls and changed tools"),
+    Route::new(POST, "fleet.answerReview", reviews::answer, "Answer a held call, or accept a changed tool"),
+    Route::new(GET, "fleet.listAccounts", accounts::list, "List accounts and keys"),
+    Route::new(PUT, "fleet.putAccount", accounts::put_local, "Make a local account, or set its password"),
+    Route::new(POST, "fleet.createKey", accounts::create_key, "Make a key for a script"),
+    Route::new(POST, "fleet.setRole", accounts::set_role, "Change an account's role"),
+    Route::new(DELETE, "fleet.deleteAccount", accounts::delete, "Delete an account or a key"),
+    Route::new(GET, "fleet.listAuditLog", audit::list, "List what people did"),
+]);

@@ -1,0 +1,136 @@
+//! From the supervisor's first message to a worker with its policy in force.
+
+use std::{
+    fs::File,
+    path::Path,
+    sync::{Arc, Mutex},
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, bail};
+use rusqlite::Connection;
+use serde_json::Value;
+
+use super::{Worker, approvals, confinement, http, hub::Hub, known_servers::KnownServers};
+use crate::{
+    control::{self, Request, Status},
+    events::{Keeping, Trail},
+    fleet, lock, policy_files,
+    protocol::{self, Packet, Sender, ToSupervisor, ToWorker},
+    resolvers::Resolver,
+    settings,
+    state::Recording,
+    store,
+};
+
+pub fn start(
+    state: &Path,
+    supervisor: Arc<Sender<ToSupervisor>>,
+    start: Packet<ToWorker>,
+) -> Result<(Arc<Worker>, Recording)> {
+    let mut descriptors = start.descriptors.into_iter();
+    let (
+        ToWorker::Start {
+            version: protocol::VERSION,
+            observe,
+            records_content,
+            policy: sources,
+            scope,
+            is_daemon,
+            fleet,
+        },
+        Some(events),
+        Some(known),
+    ) = (start.message, descriptors.next(), descriptors.next())
+    else {
+        bail!("the supervisor speaks another version of the protocol");
+    };
+    // `SSL_CERT_FILE` may be readable by root alone, as the database is.
+    let trust = http::Trust::load()?;
+    let (writing, reading, desk) = (store::open(state)?, store::open(state)?, store::open(state)?);
+    let resolver = Resolver::from_environment()?;
+    let member = fleet.map(|settings| fleet::Member::open(settings, state)).transpose()?;
+    confinement::drop_privilege().context("the worker cannot give up its privilege")?;
+
+    let status = Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        pid: std::os::unix::process::parent_id(),
+        worker_pid: std::process::id(),
+        started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        scope,
+        mode: String::new(),
+        policy_files: sources.iter().map(|source| source.path.clone()).collect(),
+        policy_error: None,
+        records_content,
+        fleet: None,
+    };
+    let options = settings::options(observe)?;
+    let policy = Arc::new(policy_files::compile(&sources, &options)?);
+    let trail = Trail::start(
+        File::from(events),
+        Some(writing),
+        Keeping { policy: policy.clone(), records_content, is_daemon },
+    )?;
+    let known =
+        KnownServers::load(File::from(known)).context("cannot read the file of known servers")?;
+    let hub = Hub::new(
+        policy,
+        sources,
+        options,
+        trail.events.clone(),
+        approvals::Desk::guarded(desk),
+        resolver.map(Resolver::start).transpose()?,
+    );
+    let worker = Arc::new(Worker {
+        fleet: member.map(|member| member.join(&hub, is_daemon)).transpose()?,
+        web: http::Web::new(hub.clone(), trust),
+        hub,
+        requests: Default::default(),
+        supervisor,
+        known: Mutex::new(known),
+        sessions: Default::default(),
+        taps: Default::default(),
+        status: Mutex::new(status),
+    });
+    worker.web.discovered.recall(&store::query::sightings(&reading, None)?);
+    worker.publish_gates();
+    let (asked, spreading, reading) = (worker.clone(), worker.clone(), Mutex::new(reading));
+    let following = worker
+        .fleet
+        .clone()
+        .map(|fleet| fleet.follow(move || spreading.publish_gates()))
+        .transpose()?;
+    let answer = move |request: &Request, viewer| answer(&asked, &reading, request, viewer);
+    descriptors.next().map(|listener| control::serve(listener.into(), answer)).transpose()?;
+    Ok((worker, (trail, following)))
+}
+
+/// For the control socket. `viewer` is absent for root.
+fn answer(
+    worker: &Worker,
+    reading: &Mutex<Connection>,
+    request: &Request,
+    viewer: Option<u32>,
+) -> Result<Value> {
+    let is_bystander = |&uid: &u32| !approvals::may_approve(&worker.hub.policy(), uid);
+    match request {
+        Request::Query(query) => query.answer(&lock(reading), viewer),
+        Request::Status => Ok(serde_json::to_value(worker.status(viewer))?),
+        Request::Approvals { all } => Ok(serde_json::to_value(store::approvals::list(
+            &lock(reading),
+            viewer.filter(is_bystander),
+            *all,
+        )?)?),
+        Request::Settle { .. } if viewer.as_ref().is_some_and(is_bystander) => {
+            bail!(
+                "only root, and those whom the policy lists under `approvals.approvers`, may answer"
+            )
+        }
+        Request::Settle { id, approves } => {
+            let settle = |database: &mut _| {
+                store::approvals::settle(database, id, *approves, viewer.unwrap_or(0))
+            };
+            Ok(serde_json::to_value(worker.hub.desk.with(settle)?)?)
+        }
+    }
+}
