@@ -232,6 +232,33 @@ fn requests_and_their_answers(database: Database) {
         json!({"id": third["id"], "granted_principal_urns": ["user:ann"]}),
     );
     assert_eq!((host.admits("ann", PACKAGE), host.admits("bob", PACKAGE)), (true, false));
+    assert_eq!(
+        fleet.get(&format!("risk.getPolicy?id={id}"))["personal_grants"][0]["request_id"],
+        third["id"]
+    );
+    fleet.post("fleet.rollBack", json!({}));
+    assert_eq!(fleet.list("risk.listPolicyBypassRequests?status=approved", "requests").len(), 0);
+
+    // A replacement that only some hosts have shares neither rules nor its end with the old policy.
+    let replacement = fleet.post("risk.replacePolicy", json!({"id": id, "shadow_mcp_disposition": "allow_all", "shadow_mcp_blocked_urls": [OTHER], "rollout_label": "canary"}));
+    fleet.post(
+        "access.setShadowMCPRule",
+        json!({"server_url": OTHER, "decision": "allow", "policy_ids": [id]}),
+    );
+    assert_eq!(
+        fleet.list("risk.listPolicies", "policies")[0]["shadow_mcp_blocked_urls"],
+        json!(["https://other.example.com"])
+    );
+    assert_eq!(
+        fleet.get(&format!("risk.getPolicy?id={id}"))["shadow_mcp_disposition"],
+        "block_all"
+    );
+    fleet.update(&id, json!({})).fails(409, "rollout");
+    fleet
+        .rpc(&format!("DELETE risk.deletePolicy?id={}", text(&replacement["id"])), Value::Null)
+        .ok();
+    assert_eq!(admitted(&host, "ann"), [false, true, false, false]);
+
     // The editor's list answers a request too.
     fleet.rpc(ASK, host.link(&id, 1, 0)).ok();
     fleet.update(&id, json!({"shadow_mcp_allowed_urls": [VENDOR]})).ok();

@@ -292,3 +292,28 @@ fn held_calls_and_changed_tools_are_answered_in_the_console(database: Database) 
     agents.iter().for_each(|agent| eventually("the acceptance", || tools(agent) == 3));
     assert_eq!(waiting().len(), 0);
 }
+
+#[test]
+fn an_approval_admits_that_file_and_not_its_name_or_its_launcher() {
+    let database = Database::sqlite().unwrap();
+    let (fleet, scene) = (database.serve(), Scene::new("{}"));
+    fleet.block(json!({}));
+    scene.write("other.py", &(scene.read("bare_server.py") + "# other\n"));
+    let run = |line: &str| {
+        scene.run(&format!(
+            "env MCPWARD_ENROLL_TOKEN={TOKEN} mcpward proxy policy {STATE} --fleet {} -- {line}",
+            fleet.url
+        ))
+    };
+    for line in [BARE.into(), format!("nice {BARE}")] {
+        let request = fleet.post(
+            "risk.createPolicyBypassRequest",
+            json!({"request_token": run(&line).stderr.split("request_token=").nth(1)}),
+        );
+        fleet.post("risk.approvePolicyBypassRequest", json!({"id": request["id"]}));
+        run(&line).success();
+    }
+    run("nice /usr/bin/python3 other.py").assert_failed(1, "Request access");
+    scene.write("bare_server.py", &scene.read("other.py"));
+    run(BARE).assert_failed(1, "Request access");
+}

@@ -59,7 +59,7 @@ pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<Exi
         find(program).ok_or_else(|| NotStarted::new(program, io::ErrorKind::NotFound.into()))?;
     let launcher = Process::open(std::process::id())?.parent();
     let mut identity = identity(&path, program, args, launcher.as_ref());
-    examine(&mut identity, hub.policy().watch().digests);
+    examine(&mut identity, hub.policy().watch().digests || options.state.fleet.is_some());
     let mut session = Session::new(
         hub.server(identity.clone()).called_by(options.claims, None),
         hub.events.shared.clone(),

@@ -14,7 +14,8 @@ pub fn settle(agent: &Agent, mut record: Record) {
         return;
     };
     let process = &held.process;
-    record.examine(agent.gates().digests);
+    // If it is killed, this is the only chance to learn what it was.
+    record.examine(true);
     agent.launches.update(&record);
     let has_channel = record.has_channel();
     let chain =

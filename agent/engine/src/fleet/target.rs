@@ -11,8 +11,8 @@ use crate::{
     web::Location,
 };
 
-/// Written as a URL without a path, `package:NAME`, `sha256:DIGEST` or `command:LINE`. This is a
-/// stored format.
+/// Written as a URL without a path, `package:NAME`, `sha256:DIGEST`, with any arguments after
+/// it, or `command:LINE`. This is a stored format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Target {
@@ -32,8 +32,11 @@ impl Target {
         Self { key: text.clone(), text }
     }
 
-    fn command<'a>(words: impl IntoIterator<Item = &'a str>) -> Option<Self> {
-        Some(Self::named("command", &shlex::try_join(words).ok()?))
+    fn line<'a>(kind: &str, first: &'a str, rest: &'a [String]) -> Option<Self> {
+        Some(Self::named(
+            kind,
+            &shlex::try_join([first].into_iter().chain(rest.iter().map(String::as_str))).ok()?,
+        ))
     }
 
     pub fn of(profile: &Profile) -> Option<Self> {
@@ -49,11 +52,19 @@ impl Target {
         let is_its_own =
             reader.digests.len() > 1 || !launchers::is_generic(base_name(&reader.command));
         match reader.digests.last().filter(|_| is_its_own && reader.doubtful_digest.is_none()) {
-            Some(digest) => Some(Self::named("sha256", digest)),
-            None => {
-                Self::command([&reader.command].into_iter().chain(&reader.args).map(String::as_str))
+            // The file may be a launcher, such as `nice`, whose arguments choose the server.
+            Some(digest) if reader.args.len() >= reader.digests.len() => {
+                Self::line("sha256", digest, &reader.args)
             }
+            Some(digest) => Self::line("sha256", digest, &[]),
+            None => Self::line("command", &reader.command, &reader.args),
         }
+    }
+
+    /// For a digest with arguments, the entry that stands for it with any.
+    pub fn wider(&self) -> Option<Self> {
+        let (digest, _) = self.text.strip_prefix("sha256:")?.split_once(' ')?;
+        Some(Self::named("sha256", digest))
     }
 
     pub fn parse(text: &str) -> Result<Self, String> {
@@ -61,10 +72,14 @@ impl Target {
         let found = match (&*kind.to_ascii_lowercase(), name.trim()) {
             (_, "") => None,
             ("package", name) => Some(Self::named("package", Package::split_version(name).0)),
-            ("sha256", digest) => Some(Self::named("sha256", &digest.to_ascii_lowercase())),
-            ("command", line) => {
-                shlex::split(line).and_then(|words| Self::command(words.iter().map(String::as_str)))
-            }
+            (kind @ ("sha256" | "command"), line) => shlex::split(line).and_then(|words| {
+                let (first, rest) = words.split_first()?;
+                Self::line(
+                    kind,
+                    &if kind == "sha256" { first.to_ascii_lowercase() } else { first.clone() },
+                    rest,
+                )
+            }),
             _ => Location::parse(text).ok().map(Self::at),
         };
         found.ok_or_else(|| {
@@ -92,15 +107,19 @@ impl Target {
 
     /// Whether a policy would read its name as a wildcard. Whoever runs a server can choose that name.
     pub fn is_wild(&self) -> bool {
-        self.kind() != "command" && self.text.contains('*')
+        matches!(self.kind(), "url" | "package") && self.text.contains('*')
     }
 
     /// The keys that pick it out in a policy file.
     pub fn entry(&self) -> Value {
         match self.parts() {
-            ("command", line) => {
-                let words = shlex::split(line).unwrap_or_default();
-                json!({"command": words.first(), "args": words.get(1..)})
+            (kind @ ("sha256" | "command"), line) => {
+                match shlex::split(line).unwrap_or_default().split_first() {
+                    Some((digest, [])) if kind == "sha256" => json!({kind: digest}),
+                    words => {
+                        json!({kind: words.map(|words| words.0), "args": words.map(|words| words.1)})
+                    }
+                }
             }
             (kind, name) => json!({kind: name}),
         }
@@ -179,6 +198,7 @@ mod tests {
             Target::parse(&Target::of(&profile).unwrap().to_string()).unwrap().entry()
         };
         assert_eq!(of("/bin/python3", &["s.py"], &["aa", "bb"]), json!({"sha256": "bb"}));
+        assert_eq!(of("/bin/nice", &["./a"], &["aa"]), json!({"sha256": "aa", "args": ["./a"]}));
         assert_eq!(of("/opt/server", &[], &["aa"]), json!({"sha256": "aa"}));
         assert_eq!(
             of("/bin/python3", &["-m", "a b"], &["aa"]),

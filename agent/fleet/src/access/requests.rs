@@ -13,7 +13,7 @@ use crate::{
     failure::{Failure, Outcome},
     fleet::Work,
     inventory::locate,
-    policies::{Disposition, Shadow, risk::principals, rules::observed},
+    policies::{Disposition, Shadow, covers, risk::principals, rules::observed},
     values::{ById, Stored, Time, typed},
 };
 
@@ -40,6 +40,16 @@ pub struct AccessRequest {
     pub created_at: Time,
     pub decided_at: Option<Time>,
     pub decided_by: Option<String>,
+}
+
+impl AccessRequest {
+    pub fn policies(&self) -> &[String] {
+        if self.policy_ids.is_empty() {
+            std::slice::from_ref(&self.policy_id)
+        } else {
+            &self.policy_ids
+        }
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -92,7 +102,7 @@ pub fn create(work: &mut Work, input: Ask) -> Outcome<Filed> {
     let (policy_id, account) = (policy.id.to_string(), &work.actor.id);
     // A link that is opened again shows its answer. A new block makes a new request.
     let sql = "SELECT id FROM requests WHERE server_id = ?1 AND policy_id = ?2 AND account = ?3 AND (status = 'pending' OR (status = 'denied' AND decided_at > ?4) OR (status = 'approved' AND ?5 = 'admitted')) ORDER BY created_at DESC LIMIT 1";
-    let is_admitted = policy.admits(&found.target) || definitions.own.contains(&found.target);
+    let is_admitted = policy.admits(&found.target) || covers(&definitions.own, &found.target);
     let issued = (appeal.issued as i64 + 1) * crate::values::SECOND;
     let id = match work.link.first::<String>(
         sql,
@@ -195,7 +205,10 @@ pub struct Approve {
 
 pub fn approve(work: &mut Work, input: Approve) -> Outcome<AccessRequest> {
     let request = having(work, &input.id, "pending")?;
-    let target = observed(work, &request.target, &Default::default())?;
+    // It was observed when the request was made.
+    let known =
+        Target::parse(&request.target).into_iter().filter(|target| !target.is_wild()).collect();
+    let target = observed(work, &request.target, &known)?;
     let (ids, urns) = (
         input.policy_ids.unwrap_or(vec![request.policy_id]),
         principals(&input.granted_principal_urns.unwrap_or_default())?,
@@ -225,11 +238,9 @@ pub fn revoke(work: &mut Work, input: ById) -> Outcome<AccessRequest> {
     let request = having(work, &input.id, "approved")?;
     let (target, mut next) =
         (Target::parse(&request.target).map_err(Failure::invalid)?, work.definitions()?);
-    let ids =
-        if request.policy_ids.is_empty() { vec![request.policy_id] } else { request.policy_ids.0 };
-    for id in ids {
+    for id in request.policies() {
         // The policy may be gone, or flag by now, and then holds no rule to take out.
-        let _ = next.amend(&[id], |policy| {
+        let _ = next.amend(std::slice::from_ref(id), |policy| {
             if policy.personal.remove(&request.id).is_none() {
                 policy.set_admitted(&target, false);
             }

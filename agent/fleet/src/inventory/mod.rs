@@ -16,7 +16,7 @@ use crate::{
     db::{Link, params},
     failure::{Failure, Outcome},
     fleet::Work,
-    policies::{Definitions, Disposition, render::slug, rules::Standing},
+    policies::{Definitions, Disposition, covers, render::slug, rules::Standing},
     values::{ById, Time, containing},
 };
 
@@ -105,7 +105,7 @@ impl Server {
         let listing = |posture| {
             let policies = definitions.policies.iter().map(|staged| &staged.latest);
             policies
-                .filter(|policy| policy.posture() == Some(posture) && policy.list.contains(&target))
+                .filter(|policy| policy.posture() == Some(posture) && covers(&policy.list, &target))
                 .map(|policy| policy.id.into())
                 .collect()
         };
@@ -135,7 +135,7 @@ impl Server {
             top_users: lines(row.top_users),
             top_tools: lines(row.top_tools),
             coverage: lines(row.coverage),
-            own: definitions.own.contains(&target),
+            own: covers(&definitions.own, &target),
             access_summary: AccessSummary { state: definitions.access(&target) },
             request_count: row.requests,
             allowed_policy_ids: listing(Disposition::BlockAll),

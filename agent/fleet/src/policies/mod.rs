@@ -78,6 +78,10 @@ pub struct PolicyFile {
     pub text: String,
 }
 
+pub fn covers(list: &BTreeSet<Target>, target: &Target) -> bool {
+    list.contains(target) || target.wider().is_some_and(|wider| list.contains(&wider))
+}
+
 impl Shadow {
     /// `None` if it blocks nothing.
     pub fn posture(&self) -> Option<Disposition> {
@@ -85,7 +89,7 @@ impl Shadow {
     }
 
     pub fn admits(&self, target: &Target) -> bool {
-        self.list.contains(target) == (self.disposition == Disposition::BlockAll)
+        covers(&self.list, target) == (self.disposition == Disposition::BlockAll)
     }
 
     pub fn set_admitted(&mut self, target: &Target, is_admitted: bool) {
@@ -93,6 +97,7 @@ impl Shadow {
             self.list.insert(target.clone());
         } else {
             self.list.remove(target);
+            target.wider().map(|wider| self.list.remove(&wider));
         }
         self.personal.retain(|_, (granted, _)| granted != target);
     }
@@ -147,12 +152,23 @@ impl Definitions {
             .collect()
     }
 
-    /// The index of the policy that is this one, or is replacing it.
-    pub fn position(&self, id: &str) -> Outcome<usize> {
+    /// The policy, and the index of its place. It may be one that a rollout is replacing.
+    pub fn find(&self, id: &str) -> Outcome<(usize, &Shadow)> {
         let id: Uuid =
             id.trim().parse().map_err(|_| Failure::bad_request("a policy's id is a UUID"))?;
-        let found =
-            self.policies.iter().position(|staged| staged.versions().any(|policy| policy.id == id));
+        let found = self.policies.iter().enumerate().find_map(|(index, staged)| {
+            Some((index, staged.versions().find(|policy| policy.id == id)?))
+        });
         found.ok_or_else(|| Failure::not_found(format!("there is no policy {id}")))
+    }
+
+    /// The index of a policy that may be edited.
+    pub fn position(&self, id: &str) -> Outcome<usize> {
+        match self.find(id)? {
+            (index, policy) if policy.id == self.policies[index].latest.id => Ok(index),
+            _ => Err(Failure::conflict(
+                "a rollout is replacing this policy; promote it, or take it back",
+            )),
+        }
     }
 }

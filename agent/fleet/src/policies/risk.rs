@@ -17,6 +17,8 @@ use crate::{
 
 const SOURCE: &str = "shadow_mcp";
 const EVERYONE: &str = "user:all";
+/// The automatic names of a policy that blocks, and of one that does not.
+const STEMS: [&str; 2] = ["Shadow MCP Server Policy", "Shadow MCP Flagging Policy"];
 const MAX_LISTED: usize = 10_000;
 const MAX_PRINCIPALS: usize = 256;
 /// A fleet is one project.
@@ -74,6 +76,8 @@ pub struct PolicyInput {
     updated_at: Option<Value>,
     #[schemars(skip)]
     supersede_decisions: Option<Value>,
+    #[schemars(skip)]
+    personal_grants: Option<Value>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -102,6 +106,9 @@ pub struct RiskPolicy {
     shadow_mcp_blocked_stdio: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     rollout_label: Option<String>,
+    /// Servers that a request has allowed for some principals alone. Revoking it, or clearing the list, ends that.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    personal_grants: Vec<Value>,
     version: i64,
     created_at: Time,
     updated_at: Time,
@@ -143,6 +150,7 @@ impl From<&Staged<Shadow>> for RiskPolicy {
             shadow_mcp_allowed_stdio: list(Disposition::BlockAll, false),
             shadow_mcp_blocked_stdio: list(Disposition::AllowAll, false),
             rollout_label: staged.label(),
+personal_grants: policy.personal.iter().map(|(id, (target, urns))| serde_json::json!({"request_id": id, "target": target, "principal_urns": urns})).collect(),
             version: policy.version,
             created_at: Time(policy.created_at),
             updated_at: Time(policy.updated_at),
@@ -218,12 +226,10 @@ impl PolicyInput {
         self.apply_lists(work, &mut policy)?;
         policy.name =
             self.name.as_deref().map_or(Ok(policy.name), |name| typed("name", name, 100))?;
-        if policy.name.is_empty() || self.auto_name == Some(true) {
-            let stem = if policy.action == Action::Block {
-                "Shadow MCP Server Policy"
-            } else {
-                "Shadow MCP Flagging Policy"
-            };
+        let [stem, other] =
+            if policy.action == Action::Block { STEMS } else { [STEMS[1], STEMS[0]] };
+        if policy.name.is_empty() || policy.name.starts_with(other) || self.auto_name == Some(true)
+        {
             let mut names = [stem.to_owned()]
                 .into_iter()
                 .chain((2..).map(|number: u32| format!("{stem} {number}")));
@@ -384,12 +390,24 @@ pub fn replace(work: &mut Work, input: PolicyInput) -> Outcome<RiskPolicy> {
 pub fn delete(work: &mut Work, input: ById) -> Outcome<Nothing> {
     let mut next = work.definitions()?;
     let gone = next.policies.remove(next.position(&input.id)?);
+    // What it was replacing goes back to all hosts.
+    let replaced = gone
+        .rollout
+        .and_then(|rollout| rollout.others)
+        .filter(|others| others.id != gone.latest.id);
+    next.policies.extend(replaced.map(|latest| Staged { latest, rollout: None }));
     work.publish(next, format!("Deleted “{}”", gone.latest.name)).map(|_| Nothing {})
 }
 
 pub fn get(work: &mut Work, input: ById) -> Outcome<RiskPolicy> {
     let definitions = &work.release()?.definitions;
-    Ok((&definitions.policies[definitions.position(&input.id)?]).into())
+    let (index, policy) = definitions.find(&input.id)?;
+    let staged = &definitions.policies[index];
+    Ok(if staged.latest.id == policy.id {
+        staged.into()
+    } else {
+        (&Staged { latest: policy.clone(), rollout: None }).into()
+    })
 }
 
 pub fn list(work: &mut Work, _: Nothing) -> Outcome<Policies> {

@@ -6,7 +6,7 @@ use mcpward_engine::fleet::Target;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Definitions, Disposition, Shadow, release::Published};
+use super::{Action, Definitions, Disposition, Shadow, covers, release::Published};
 use crate::{
     access::requests::{self, AccessRequest},
     db::params,
@@ -28,6 +28,14 @@ pub fn observed(work: &mut Work, text: &str, listed: &BTreeSet<Target>) -> Outco
     }
     let found =
         work.link.first("SELECT target FROM servers WHERE id = ?1", params![target.id()])?;
+    let with_arguments = "SELECT count(*) FROM servers WHERE substr(target, 1, length(?1)) = ?1";
+    if found.is_none()
+        && target.kind() == "sha256"
+        && target.wider().is_none()
+        && work.link.number(with_arguments, params![format!("{target} ")])? > 0
+    {
+        return Ok(target);
+    }
     found.ok_or_else(|| {
         Failure::invalid(format!(
             "{target} has not been observed; let a call to it through under a flagging policy first"
@@ -40,16 +48,16 @@ impl Definitions {
     pub fn amend(&mut self, ids: &[String], change: impl Fn(&mut Shadow)) -> Outcome<String> {
         let mut names = Vec::new();
         for id in ids {
-            let index = self.position(id)?;
-            let staged = &mut self.policies[index];
-            if staged.versions().all(|policy| policy.action != Action::Block) {
+            let (index, named) = self.find(id)?;
+            let (id, staged) = (named.id, &mut self.policies[index]);
+            if staged.versions().all(|policy| policy.id != id || policy.action != Action::Block) {
                 return Err(Failure::invalid(format!(
                     "“{}” only flags, so it has no list",
                     staged.latest.name
                 )));
             }
             names.push(format!("“{}”", staged.latest.name));
-            for policy in staged.versions_mut() {
+            for policy in staged.versions_mut().filter(|policy| policy.id == id) {
                 let before = policy.clone();
                 change(policy);
                 if *policy != before {
@@ -87,7 +95,7 @@ impl Definitions {
             staged.rollout.as_ref().is_none_or(|rollout| rollout.others.is_some())
         };
         match () {
-            () if self.own.contains(target) => Standing::Allowed,
+            () if covers(&self.own, target) => Standing::Allowed,
             () if blocking().next().is_none() => Standing::Unenforced,
             () if blocking().all(|policy| policy.admits(target)) => Standing::Allowed,
             () if self
@@ -199,21 +207,37 @@ pub fn set_own(work: &mut Work, input: Ownership) -> Outcome<Published> {
     Ok(Published { version: work.publish(next, summary)? })
 }
 
-/// Closes the requests that this policy grants, or that are against one that it no longer has.
+/// Brings each open or approved request in line with what this policy does.
 pub fn close_requests(work: &mut Work, next: &Definitions) -> Outcome<()> {
-    for request in
-        work.link.all::<AccessRequest>("SELECT * FROM requests WHERE status = 'pending'", &[])?
-    {
+    for request in work.link.all::<AccessRequest>(
+        "SELECT * FROM requests WHERE status IN ('pending', 'approved')",
+        &[],
+    )? {
         let target = Target::parse(&request.target).map_err(Failure::invalid)?;
-        match next.position(&request.policy_id).map(|index| &next.policies[index]) {
-            Ok(staged)
-                if next.own.contains(&target)
-                    || staged.versions().all(|policy| policy.admits(&target)) =>
-            {
+        let policies: Vec<_> = request
+            .policies()
+            .iter()
+            .filter_map(|id| next.find(id).ok())
+            .flat_map(|(index, named)| {
+                next.policies[index]
+                    .versions()
+                    .filter(|policy| policy.id == named.id && policy.action == Action::Block)
+            })
+            .collect();
+        let grants = |policy: &&Shadow| {
+            covers(&next.own, &target)
+                || policy.admits(&target)
+                || policy.personal.contains_key(&request.id)
+        };
+        match (&*request.status, policies.is_empty()) {
+            ("pending", true) => requests::decide(work, &request.id, "denied", None)?,
+            ("pending", false) if policies.iter().all(grants) => {
                 requests::decide(work, &request.id, "approved", None)?
             }
-            Ok(_) => {}
-            Err(_) => requests::decide(work, &request.id, "denied", None)?,
+            ("approved", false) if !policies.iter().any(grants) => {
+                requests::decide(work, &request.id, "revoked", None)?
+            }
+            _ => {}
         }
     }
     Ok(())
