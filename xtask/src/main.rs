@@ -3,6 +3,7 @@
 mod checks;
 mod demo;
 mod ebpf;
+mod fuzz;
 mod sdks;
 mod system;
 
@@ -23,6 +24,14 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filter: Vec<String>,
     },
+    /// Fuzz the parsers
+    Fuzz {
+        /// How long each target runs
+        #[arg(long, default_value_t = 600)]
+        seconds: u32,
+        /// All, if absent
+        targets: Vec<String>,
+    },
     /// Rebuild agent/probes.o from agent-ebpf
     Ebpf,
     /// Measure the agent and the fleet server
@@ -42,6 +51,7 @@ fn main() -> Result<()> {
     match task {
         Task::Demo => demo::run(&shell),
         Task::Test { filter } => checks::run(&shell, &filter),
+        Task::Fuzz { seconds, targets } => fuzz::run(&shell, seconds, targets),
         Task::Ebpf => ebpf::update(&shell),
         Task::Bench { parts } => {
             system::require(&shell, &[system::COMPILER, ("socat", "socat")])?;

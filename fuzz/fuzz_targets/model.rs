@@ -1,0 +1,27 @@
+//! A model's requests and replies, whole and streamed.
+#![no_main]
+
+use std::sync::{Arc, LazyLock};
+
+use mcpward_engine::{
+    identity::Server,
+    mcp::Session,
+    model::Guard,
+    policy::{Policy, Source},
+};
+use mcpward_fuzz::{NOW, sized};
+
+static POLICY: LazyLock<Policy> = LazyLock::new(|| {
+    let text = "roles: {reader: {allowed_tools: [read]}}\ndefault_role: reader\nloop_breaker: {}";
+    Policy::compile(&[Source { path: "a.yaml".into(), text: text.into() }], false).unwrap()
+});
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    let ((size, stream), mut guard) = (sized(data), Guard::default());
+    let mut session = Session::new(Server::default(), Arc::default());
+    let _ =
+        (session.judge_turn(&POLICY, None, stream, NOW), session.judge_reply(&POLICY, stream, NOW));
+    for piece in stream.chunks(size).map(Some).chain([None]) {
+        guard.feed(&mut session, &POLICY, piece, NOW);
+    }
+});
