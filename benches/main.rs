@@ -3,30 +3,38 @@
 
 mod fleet;
 mod guard;
+mod host;
 mod http;
+mod route;
 mod rules;
 mod stdio;
 mod store;
 
-use std::{env, fs, path::Path};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    sync::Once,
+};
 
 use anyhow::Result;
 
 const AGENT: &str = env!("CARGO_BIN_EXE_mcpward");
 const ROUNDS: usize = 30;
 
-/// Deny lists, patterns in both directions and the built-in patterns all enforce.
+/// Deny lists, patterns in both directions and the built-in patterns all enforce, and results are redacted.
 const POLICY: &str = r#"
 server:
   tools: {"*": {deny_list: [remove_file, "drop_*"]}}
 forbidden_tool_argument_patterns: ['\b(?:chmod|chown|mkfs)\b', 'DROP\s+TABLE']
 forbidden_tool_response_patterns: ['BEGIN [A-Z ]*PRIVATE KEY']
 builtin_patterns: {remediate: true}
+pii_action: warn
 "#;
 
 fn main() -> Result<()> {
     match env::args().nth(1).as_deref() {
-        Some("stdio-server") => return stdio::serve(),
+        Some("stdio-server") => return route::serve(),
+        Some("helper") => return host::obey(),
         Some("http-client") => return http::obey(),
         _ => {}
     }
@@ -36,9 +44,10 @@ fn main() -> Result<()> {
     let mut open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     open_files.current = open_files.maximum;
     rustix::process::setrlimit(rustix::process::Resource::Nofile, open_files)?;
-    let tools = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("target/tools");
-    let parts: [(&str, &dyn Fn() -> Result<()>); 6] = [
+    let tools = tools();
+    let parts: [(&str, &dyn Fn() -> Result<()>); 7] = [
         ("stdio", &stdio::measure),
+        ("host", &host::measure),
         ("http", &|| http::measure(&tools.join("nginx/usr/sbin/nginx").to_string_lossy())),
         ("rules", &rules::measure),
         ("guard", &guard::measure),
@@ -50,6 +59,19 @@ fn main() -> Result<()> {
         .iter()
         .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
         .try_for_each(|(_, measure)| measure())
+}
+
+fn tools() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("target/tools")
+}
+
+/// A line of the main table.
+fn row(measure: &str, baseline: &str, ours: &str, target: &str, dome: &str) {
+    static HEAD: Once = Once::new();
+    HEAD.call_once(|| {
+        println!("\n| Measure | Against | mcpward | Target | mcpdome |\n|---|---|---|---|---|")
+    });
+    println!("| {measure} | {baseline} | {ours} | {target} | {dome} |");
 }
 
 /// A tool call whose one argument is `size` bytes of prose.

@@ -4,13 +4,23 @@ use std::{process::Command, time::Instant};
 
 use anyhow::{Result, ensure};
 
-use crate::{AGENT, call, median, stdio::Route};
+use crate::{
+    AGENT, call, median,
+    route::{Line, Route},
+};
 
 const EVENTS: usize = 1_000_000;
 const TOOLS: usize = 50;
 
 pub fn measure() -> Result<()> {
-    let mut route = Route::under_agent(&["--state-dir", "million", "--events", "/dev/null"])?;
+    let mut route = Route::open(&Line::native()?.under_agent(&[
+        "--policy",
+        "policy.yaml",
+        "--state-dir",
+        "million",
+        "--events",
+        "/dev/null",
+    ]))?;
     let mut reply = Vec::new();
     for index in 0..EVENTS {
         let tool =

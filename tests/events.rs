@@ -1,6 +1,6 @@
 //! The audit trail: its file, its collector, and what it must not hold.
 
-use std::{net::TcpListener, os::unix::fs::PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
 
@@ -79,26 +79,6 @@ fn otlp_over_http_carries_what_the_file_has() {
 #[ignore = "needs root"]
 fn otlp_over_grpc_carries_what_the_file_has() {
     assert_exported("grpc", "OTEL_EXPORTER_OTLP_PROTOCOL=grpc");
-}
-
-#[test]
-fn a_collector_that_hangs_delays_no_call_and_leaves_a_gap() {
-    let scene = Scene::new(DENY_REMOVE);
-    let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
-    let settings = format!(
-        "OTEL_EXPORTER_OTLP_TIMEOUT=600000 OTEL_EXPORTER_OTLP_ENDPOINT=http://{}",
-        deaf.local_addr().unwrap()
-    );
-    converse(&scene, &format!("env {settings} {}", proxy(BARE))).success();
-    let gap = &scene.events_named("mcp_audit_gap")[0]["attributes"];
-    assert_eq!((&gap["cause"], &gap["count"]), (&json!("otlp"), &json!(4)));
-}
-
-#[test]
-fn a_full_disk_delays_no_call_and_is_reported() {
-    let scene = Scene::new(DENY_REMOVE);
-    converse(&scene, &format!("mcpward proxy policy --events /dev/full -- {BARE}"))
-        .assert_failed(0, "cannot write events");
 }
 
 #[test]

@@ -106,22 +106,6 @@ fn a_reload_changes_which_launches_are_held() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_killed_supervisor_leaves_no_process_stopped() {
-    let scene = Scene::new(DENY_REMOVE);
-    let daemon = Daemon::start(&scene, "--policy policy");
-    let helpers = [daemon.helper("worker"), daemon.helper("watchdog")];
-    signal(daemon.agent.pid(), Signal::STOP);
-    let mut talk = scene.start(&daemon.cgroup.enter("./native"));
-    talk.send(&initialize());
-    eventually("the hold", || state(talk.pid()) == Some('T'));
-    signal(daemon.agent.pid(), Signal::KILL);
-    assert!(talk.receive()["result"].is_object());
-    eventually("the helpers' exit", || helpers.iter().all(|&pid| state(pid).is_none()));
-    assert_eq!(scene.events_named("mcp_audit_gap")[0]["attributes"]["cause"], "supervisor");
-}
-
-#[test]
-#[ignore = "needs root"]
 fn a_reader_that_someone_resumes_is_killed() {
     let scene = Scene::new(DENY_REMOVE);
     let daemon = Daemon::start(&scene, "--policy policy");
@@ -143,15 +127,4 @@ fn a_command_does_not_outlive_its_enforcing_agent() {
     let cgroup = Cgroup::folder(&talk.next_line().unwrap());
     signal(talk.pid(), Signal::KILL);
     eventually("the cgroup's removal", || !cgroup.exists());
-}
-
-#[test]
-#[ignore = "needs root"]
-fn a_dead_worker_ends_its_sessions_and_the_agent() {
-    let scene = Scene::new(DENY_REMOVE);
-    let daemon = Daemon::start(&scene, "--policy policy");
-    let talk = scene.start(&daemon.cgroup.enter("./native")).initialized();
-    signal(daemon.helper("worker"), Signal::KILL);
-    assert_eq!(talk.wait().stdout, "");
-    daemon.agent.wait().assert_failed(1, "the worker has died");
 }

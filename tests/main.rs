@@ -11,6 +11,7 @@ mod captures;
 mod cli;
 mod docs;
 mod events;
+mod failure;
 mod fleet;
 mod guard;
 mod http;

@@ -62,6 +62,16 @@ pub struct Origin {
     pub device: u32,
 }
 
+impl Origin {
+    /// The key of its user and destination among the known denials.
+    #[inline(always)]
+    pub fn denial_key(&self) -> u64 {
+        self.destination.host_key().wrapping_mul(0x100_0000_01b3)
+            ^ u64::from(self.uid) << 16
+            ^ u64::from(self.destination.port)
+    }
+}
+
 /// The gates' state for one TCP socket.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

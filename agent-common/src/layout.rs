@@ -74,12 +74,15 @@ pub struct Channel {
     pub bytes_read: u64,
     pub stdout: Inode,
     /// The pid of a text filter that reads it, and that gets no tap.
-    pub filter: u64,
+    pub filter: u32,
+    /// Whose launch made it.
+    pub uid: u32,
     /// Of its stdin. That of its stdout is in `TAPS`.
     pub tap: Tap,
 }
 
-/// What the policy asks of the probes.
+/// What the policy asks of the probes. The next release reads this and `HELD` during an upgrade, so
+/// neither changes its layout.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Settings {
@@ -93,6 +96,50 @@ pub struct Settings {
     pub worker: u32,
     /// Non-zero if there has been a time when no rule enforced, so that a tap may be running.
     pub has_tapped: u32,
+    /// The supervisor's pid.
+    pub supervisor: u32,
+    /// Non-zero once it is gone.
+    pub is_orphan: u32,
+    /// Non-zero under `on_failure: open`.
+    pub fails_open: u32,
+}
+
+impl Settings {
+    #[inline(always)]
+    pub fn fails_closed(&self) -> bool {
+        self.enforcing != 0 && self.fails_open == 0
+    }
+}
+
+/// A value of `HELD` is a time in nanoseconds, with this bit if the process has surely read MCP.
+pub const HAS_READ_MCP: u64 = 1;
+
+/// What one user has of a ring or a table.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Share {
+    /// The ring's position at the first of the bytes that are counted.
+    pub began: u64,
+    pub used: u64,
+}
+
+/// The kinds of [`Share`].
+pub mod share {
+    pub const CHANNELS: u32 = 0;
+    pub const LAUNCHES: u32 = 1;
+    pub const HOLDS: u32 = 2;
+    pub const WITHHELD: u32 = 3;
+    pub const NOTICES: u32 = 4;
+    pub const PIECES: u32 = 5;
+    pub const KINDS: u32 = 6;
+    /// Two users in the same slot have one share between them.
+    pub const SLOTS: u32 = 1024;
+    pub const MAX_CHANNELS: u64 = 32 * 1024;
+
+    #[inline(always)]
+    pub fn index(kind: u32, uid: u32) -> u32 {
+        kind * SLOTS + (uid.wrapping_mul(0x9e37_79b1) >> 22)
+    }
 }
 
 /// Which TLS connections the first-send gate withholds.
@@ -158,6 +205,8 @@ pub struct Hold {
     /// For a wait: the child that was reported stopped, as the waiter numbers it.
     pub child: u32,
     pub sample_length: u32,
+    pub uid: u32,
+    pub padding: u32,
     pub sample: [u8; SAMPLE],
 }
 
@@ -174,8 +223,20 @@ impl NameHash {
     pub fn step(self, byte: u8) -> Self {
         match byte {
             b'/' => Self::START,
-            _ => Self((self.0 ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)),
+            _ => self.mix(byte),
         }
+    }
+
+    /// For a launch's key, which has its uid, its whole path and its arguments.
+    #[inline(always)]
+    #[must_use]
+    pub fn mix(self, byte: u8) -> Self {
+        Self((self.0 ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+    }
+
+    #[inline(always)]
+    pub fn for_user(uid: u32) -> Self {
+        Self(!Self::START.0 ^ u64::from(uid) << 8)
     }
 
     pub fn of(path: &str) -> u64 {
@@ -183,7 +244,9 @@ impl NameHash {
     }
 }
 
-const _: () = assert!(size_of::<Launch>() == 64 && size_of::<Hold>() == 200 + SAMPLE);
+const _: () = assert!(
+    size_of::<Launch>() == 64 && size_of::<Hold>() == 208 + SAMPLE && size_of::<Settings>() == 32
+);
 
 #[cfg(feature = "user")]
 #[allow(unsafe_code)]
@@ -196,6 +259,8 @@ mod loader {
     unsafe impl aya::Pod for super::Channel {}
     // SAFETY: as above.
     unsafe impl aya::Pod for super::Settings {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for super::Share {}
     // SAFETY: as above.
     unsafe impl aya::Pod for crate::flow::Flow {}
     // SAFETY: as above.

@@ -36,6 +36,9 @@ pub struct Scan {
     /// Something that MCP says, and little else does, went by.
     signature: bool,
     initializes: bool,
+    /// A method that only MCP has went by; a date as the value of a key like `protocolVersion`.
+    has_namespace: bool,
+    has_revision: bool,
     /// The length of the current run of NULs, which sticks at `BINARY_RUN`.
     zeros: u8,
 }
@@ -60,11 +63,20 @@ impl Scan {
         } else if self.reach > 0 {
             self.reach -= 1;
             self.initializes |= self.ends_with(b"tialize\"");
-            self.signature |= byte == b'\\' || (byte == b'/' && self.ends_mcp_namespace());
+            self.has_namespace |= byte == b'/' && self.ends_mcp_namespace();
+            self.signature |= self.has_namespace | (byte == b'\\');
         }
+        self.has_revision |= self.ends_with(b"on\":\"20") | self.ends_with(b"on\": \"20");
         // `protocolVersion`, and escaped lower-case letters, which only serve to hide a key.
         self.signature |=
             self.ends_with(b"colVersi") || self.ends_with(b"\\u006") || self.ends_with(b"\\u007");
+    }
+
+    /// Sure enough to kill for, when there is no worker to ask.
+    #[inline(always)]
+    pub fn is_surely_mcp(&self) -> bool {
+        self.opens_like_json()
+            && (self.has_namespace || (self.signature && self.initializes && self.has_revision))
     }
 
     #[inline(always)]

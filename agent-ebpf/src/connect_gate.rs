@@ -66,7 +66,7 @@ pub fn connect<const V6: bool>(context: *mut bpf_sock_addr) -> Option<()> {
             | field!((*socket).bound_dev_if);
         let port = *ENDPOINTS
             .get(Endpoint { network, destination, uid: origin.uid })
-            .filter(|_| source == 0 && settings().enforcing != 0)?;
+            .filter(|_| source == 0 && settings().enforcing != 0 && settings().is_orphan == 0)?;
         flow.stage = stage::REDIRECTED;
         let loopback = if destination.is_v4() {
             [0, 0, Address::MAPPED, LOOPBACK_V4]

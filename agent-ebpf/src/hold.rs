@@ -1,11 +1,12 @@
 //! Stopping the current process until the supervisor has looked at it.
 
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated};
-use mcpward_common::{Hold, Inode, SAMPLE, arch::Registers, lapse};
+use mcpward_common::{HAS_READ_MCP, Hold, Inode, SAMPLE, arch::Registers, lapse, share};
 
 use crate::{
     kernel::{Task, opaque, store_unknown},
     maps::{HELD, HOLDS, PARENTS, count_lapse},
+    shares::{self, current_uid},
 };
 
 pub const SIGKILL: u32 = 9;
@@ -35,9 +36,9 @@ pub fn signal(number: u32) -> bool {
 
 /// Stops the current process, leaving a note for the watchdog and one for the wait gate.
 #[inline(always)]
-pub fn stop() -> bool {
+pub fn stop(has_read_mcp: bool) -> bool {
     let pid = current_pid();
-    if HELD.insert(pid, now(), 0).is_err() {
+    if HELD.insert(pid, now() & !HAS_READ_MCP | u64::from(has_read_mcp), 0).is_err() {
         return false;
     }
     if let Some(parent) = Task::current().parent().and_then(Task::pid) {
@@ -53,9 +54,16 @@ pub fn stop() -> bool {
 
 /// Stops the current process at the end of a syscall and tells the supervisor.
 #[inline(always)]
-pub fn stop_and_report(registers: &Registers, channel: Inode, child: u32, sample: &[u8]) -> bool {
+pub fn stop_and_report(
+    registers: &Registers,
+    channel: Inode,
+    child: u32,
+    sample: &[u8],
+    has_read_mcp: bool,
+) -> bool {
+    let has_room = shares::has_room(&HOLDS, share::HOLDS, current_uid(), size_of::<Hold>());
     // Reserved first: a process that the supervisor never hears of must not be stopped.
-    let Some(mut entry) = HOLDS.reserve::<Hold>(0) else {
+    let Some(mut entry) = has_room.then(|| HOLDS.reserve::<Hold>(0)).flatten() else {
         count_lapse(lapse::HOLD_LOST);
         return false;
     };
@@ -66,7 +74,7 @@ pub fn stop_and_report(registers: &Registers, channel: Inode, child: u32, sample
     hold.channel = channel;
     hold.pid = current_pid();
     hold.tid = bpf_get_current_pid_tgid() as u32;
-    hold.child = child;
+    (hold.child, hold.uid, hold.padding) = (child, current_uid(), 0);
     let length = opaque(sample.len()).min(SAMPLE);
     hold.sample_length = length as u32;
     // SAFETY: `length` is within both buffers.
@@ -77,7 +85,7 @@ pub fn stop_and_report(registers: &Registers, channel: Inode, child: u32, sample
             sample.as_ptr().cast(),
         );
     }
-    let stopped = stop();
+    let stopped = stop(has_read_mcp);
     if stopped {
         entry.submit(0);
     } else {

@@ -2,19 +2,21 @@
 
 use aya_ebpf::{
     bindings::{BPF_NOEXIST, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
-    helpers::{bpf_get_current_uid_gid, generated},
+    helpers::generated,
     macros::map,
     maps::PerCpuArray,
     programs::BtfTracePointContext,
 };
 use aya_log_ebpf::warn;
-use mcpward_common::{Channel, Launch, MAX_ARGUMENTS, MAX_PATH, NameHash, lapse, suspect};
+use mcpward_common::{Channel, Launch, MAX_ARGUMENTS, MAX_PATH, NameHash, lapse, share, suspect};
 
 use crate::{
     effects,
-    hold::{current_pid, stop},
+    hold::{SIGKILL, current_pid, signal, stop},
     kernel::{Task, member, offset, opaque, repeat, user_bytes},
     maps::{CHANNELS, LAUNCH_RING_BYTES, LAUNCHES, PROBED, SUSPECTS, count_lapse, settings},
+    orphan,
+    shares::{self, current_uid},
 };
 
 const EEXIST: i32 = 17;
@@ -59,6 +61,10 @@ fn record(binprm: u64) -> Option<()> {
     }
     scratch.name = NameHash::START;
     repeat(path_length, scratch, hash_byte);
+    let is_orphan = settings().is_orphan != 0;
+    if is_orphan && orphan::is_denied(scratch.name.0) {
+        return signal(SIGKILL).then_some(());
+    }
     // SAFETY: the value is an integer that is copied at once.
     let hold = match unsafe { SUSPECTS.get(scratch.name.0).copied() } {
         Some(suspect::ALWAYS) => true,
@@ -74,12 +80,17 @@ fn record(binprm: u64) -> Option<()> {
     if user_bytes(address, &mut scratch.text[path_length..][..length]).is_none() {
         length = 0;
     }
+    if is_orphan {
+        scratch.name = NameHash::for_user(current_uid());
+        repeat(path_length + length, scratch, mix_byte);
+        return (!orphan::is_denied(scratch.name.0) || signal(SIGKILL)).then_some(());
+    }
     let script = member::<u64>(binprm, offset!(binprm_interp))? != path;
     let record = &mut scratch.record;
     record.started = task.started()?;
     record.pid = current_pid();
     record.parent = task.parent()?.pid()?;
-    record.uid = bpf_get_current_uid_gid() as u32;
+    record.uid = current_uid();
     record.path_length = path_length as u32;
     record.arguments_length = length as u32;
     record.flags = u32::from(hold) * Launch::HELD
@@ -96,11 +107,19 @@ fn open_channel(task: Task, record: &mut Launch) -> bool {
     if ends.is_none() {
         return false;
     }
-    let channel = Channel { stdout: record.stdout, ..Channel::default() };
-    if let Err(error) = CHANNELS.insert(record.stdin, channel, BPF_NOEXIST.into())
-        && error != -EEXIST
+    let channel = Channel { stdout: record.stdout, uid: current_uid(), ..Channel::default() };
+    if settings().is_orphan != 0 {
+        let _ = orphan::STRAYS.insert(record.stdin, channel, BPF_NOEXIST.into());
+        return true;
+    }
+    match shares::of(share::CHANNELS, channel.uid).filter(|share| share.used < share::MAX_CHANNELS)
     {
-        count_lapse(lapse::CHANNEL_TABLE_FULL);
+        Some(share) => match CHANNELS.insert(record.stdin, channel, BPF_NOEXIST.into()) {
+            Ok(()) => share.used += 1,
+            Err(error) if error == -EEXIST => {}
+            Err(_) => count_lapse(lapse::CHANNEL_TABLE_FULL),
+        },
+        None => count_lapse(lapse::CHANNEL_TABLE_FULL),
     }
     true
 }
@@ -114,7 +133,9 @@ fn publish(scratch: &Scratch, text_length: usize, hold: bool) -> Option<()> {
     let flags = if urgent { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
     // The stop must precede the record, or the supervisor could resume the process first. So stop
     // only while the ring has ample room. A launch not held here still meets the stdio gate.
-    if hold && (queued > u64::from(LAUNCH_RING_BYTES / 2) || !stop()) {
+    if !shares::has_room(&LAUNCHES, share::LAUNCHES, current_uid(), size)
+        || (hold && (queued > u64::from(LAUNCH_RING_BYTES / 16 * 15) || !stop(false)))
+    {
         return None;
     }
     // SAFETY: `text` directly follows `record` in a `repr(C)` struct, and `size` ends within it.
@@ -127,5 +148,11 @@ fn publish(scratch: &Scratch, text_length: usize, hold: bool) -> Option<()> {
 
 extern "C" fn hash_byte(index: u32, scratch: &mut &mut Scratch) -> i64 {
     scratch.name = scratch.name.step(scratch.text[index as usize % MAX_PATH]);
+    0
+}
+
+extern "C" fn mix_byte(index: u32, scratch: &mut &mut Scratch) -> i64 {
+    let Some(&byte) = scratch.text.get(opaque(index as usize) % (32 * 1024)) else { return 1 };
+    scratch.name = scratch.name.mix(byte);
     0
 }

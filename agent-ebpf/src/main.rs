@@ -11,8 +11,10 @@ mod http_tap;
 mod kernel;
 mod launch_gate;
 mod maps;
+mod orphan;
 mod packet;
 mod send_gate;
+mod shares;
 mod stdio_gate;
 mod tap;
 mod tls_tap;
@@ -33,6 +35,13 @@ pub fn on_exec(context: BtfTracePointContext) -> u32 {
     if maps::in_scope() {
         launch_gate::exec(&context, context.arg(2));
     }
+    0
+}
+
+/// It looks at nothing but whether this is the supervisor, which may be out of scope.
+#[btf_tracepoint(function = "sched_process_exit")]
+pub fn on_exit(_: BtfTracePointContext) -> u32 {
+    orphan::exited();
     0
 }
 

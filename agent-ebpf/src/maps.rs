@@ -23,7 +23,7 @@ static HOST_WIDE: Global<u32> = Global::new(0);
 static SCOPE: CgroupArray = CgroupArray::with_max_entries(1, 0);
 
 #[map]
-static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+pub static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 
 /// Hashes of the base names whose launches are held.
 #[map]

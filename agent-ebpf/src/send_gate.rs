@@ -11,15 +11,16 @@ use mcpward_common::{
     hello::{self, Hello},
     lapse,
     request_scan::Verdict,
-    tls,
+    share, tls,
 };
 
 use crate::{
     connect_gate::{IPPROTO_TCP, field},
     hold::now,
     maps::{ARRIVALS, FLOWS, HOSTS, PAUSED, WITHHELD, count_lapse, settings, storage},
+    orphan,
     packet::{Packet, Scanner},
-    tls_tap,
+    shares, tls_tap,
 };
 
 /// How long a head waits for its body. TCP offers it again after 200 ms at the earliest.
@@ -57,6 +58,14 @@ pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
             flow.next = packet.sequence;
             flow
         }
+        // One whose ClientHello the last agent's probes withheld, above all.
+        None if settings().enforcing != 0
+            && matches!(packet.read::<[u8; 6]>(0)?, [0x16, 3, _, _, _, 1]) =>
+        {
+            let flow = storage(&FLOWS, socket, BPF_SK_STORAGE_GET_F_CREATE)?;
+            (flow.next, flow.stage) = (packet.sequence, stage::FRESH);
+            flow
+        }
         None => return None,
     };
     if flow.stage == stage::REDIRECTED {
@@ -86,6 +95,12 @@ pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
         // TCP Fast Open sends the data again once it is connected.
         _ if packet.is_syn => return Some(()),
         Action::Wait => {}
+        // TCP goes on offering it, and the next agent takes it over.
+        Action::Withhold(reason) if settings().is_orphan != 0 => {
+            return (matches!(reason, reason::CERTAIN | reason::LATE)
+                && orphan::refuses_request(&flow.origin))
+            .then_some(());
+        }
         Action::Withhold(reason) => report(&mut scanner, flow, reason)?,
     }
     if flow.since == 0 {
@@ -202,7 +217,9 @@ fn report(scanner: &mut Scanner, flow: &mut Flow, reason: u32) -> Option<()> {
         peer: scanner.packet.address::<1>().unwrap_or_default(),
         reason,
     };
-    if WITHHELD.output::<Withheld>(&record, 0).is_err() {
+    if !shares::has_room(&WITHHELD, share::WITHHELD, record.origin.uid, size_of::<Withheld>())
+        || WITHHELD.output::<Withheld>(&record, 0).is_err()
+    {
         // It is reported when TCP offers it again.
         count_lapse(lapse::SEND_LOST);
         return (reason != reason::PAUSE).then_some(());

@@ -13,6 +13,7 @@ use crate::{
     hold::{SIGKILL, current_pid, signal, stop_and_report},
     kernel::{opaque, repeat, user, user_bytes},
     maps::{CHANNELS, SERVERS, settings},
+    orphan,
     tap::{self, CLIENT, Source},
 };
 
@@ -32,22 +33,28 @@ static READ_SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(always)]
 pub fn read(registers: &Registers, call: Watched, inode: &Inode, length: u64) -> Option<()> {
+    let is_orphan = settings().is_orphan != 0;
+    let found = CHANNELS
+        .get_ptr_mut(inode)
+        .or_else(|| is_orphan.then(|| orphan::STRAYS.get_ptr_mut(inode))?);
     // SAFETY: the entry holds only integers. Two readers of one channel can race on them, which
     // at worst miscounts holds.
-    let channel = unsafe { &mut *CHANNELS.get_ptr_mut(inode)? };
+    let channel = unsafe { &mut *found? };
     if channel.spliced != 0 {
         return None;
     }
     let (enforcing, is_tapped) = (settings().enforcing != 0, channel.tap.id != 0);
-    if enforcing || !is_tapped {
-        let (is_due, sample) = look(registers, call, channel, length)?;
-        if enforcing && (is_due || is_tapped) {
-            if !stop_and_report(registers, *inode, 0, sample) {
+    if enforcing || !is_tapped || is_orphan {
+        let (is_due, is_mcp, sample) = look(registers, call, channel, length)?;
+        if is_orphan {
+            return (is_mcp && orphan::refuses_reader() && signal(SIGKILL)).then_some(());
+        } else if enforcing && (is_due || is_tapped) {
+            if !stop_and_report(registers, *inode, 0, sample, is_mcp) {
                 // What cannot be judged is refused.
                 signal(SIGKILL);
             }
             return Some(());
-        } else if !is_due || channel.filter == u64::from(current_pid()) {
+        } else if !is_due || channel.filter == current_pid() {
             return None;
         }
         channel.tap = *tap::open(carrier::STDIO, &channel.stdout, |opened| opened.stream = *inode)?;
@@ -58,14 +65,14 @@ pub fn read(registers: &Registers, call: Watched, inode: &Inode, length: u64) ->
     Some(())
 }
 
-/// Whether the read could be MCP, and its first bytes.
+/// Whether the read could be MCP, whether it surely is, and its first bytes.
 #[inline(always)]
 fn look(
     registers: &Registers,
     call: Watched,
     channel: &mut Channel,
     length: u64,
-) -> Option<(bool, &'static [u8])> {
+) -> Option<(bool, bool, &'static [u8])> {
     let [_, target, count, _] = registers.arguments();
     // SAFETY: the slot is this CPU's, and the kernel never nests a program within itself.
     let scratch = unsafe { &mut *READ_SCRATCH.get_ptr_mut(0)? };
@@ -93,7 +100,11 @@ fn look(
     let scanned = scratch.filled.min(channel.window(scratch.bytes[0]));
     repeat(scanned, scratch, scan_byte);
 
-    Some((channel.after_read(&scratch.scan, length), scratch.bytes.get(..opaque(scratch.filled))?))
+    Some((
+        channel.after_read(&scratch.scan, length),
+        scratch.scan.is_surely_mcp(),
+        scratch.bytes.get(..opaque(scratch.filled))?,
+    ))
 }
 
 #[inline(always)]

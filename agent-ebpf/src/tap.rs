@@ -1,11 +1,11 @@
 //! Copies a stream's bytes to the worker. The process is not touched.
 
-use aya_ebpf::helpers::{bpf_get_current_uid_gid, generated};
+use aya_ebpf::helpers::generated;
 use mcpward_common::{
     Inode,
     arch::{Registers, Watched},
     flow::Address,
-    lapse,
+    lapse, share,
     tap::{FIRST_ID, Opened, Piece, Tap, piece},
 };
 
@@ -13,6 +13,7 @@ use crate::{
     hold::{current_pid, now},
     kernel::{opaque, repeat, store_unknown, user},
     maps::{NOTICES, PIECES, TAPS, count_lapse, count_lapses},
+    shares::{self, current_uid},
 };
 
 pub const CLIENT: usize = piece::FROM_CLIENT as usize;
@@ -105,6 +106,9 @@ pub fn publish<T: 'static>(
     after_loss: u8,
     fill: impl FnOnce(&mut T) -> Option<usize>,
 ) -> Option<()> {
+    if !shares::has_room(&PIECES, share::PIECES, current_uid(), size_of::<Record<T>>()) {
+        return None;
+    }
     let mut entry = PIECES.reserve::<Record<T>>(0)?;
     // SAFETY: every body is made of integers. What is left unwritten is an earlier record's bytes,
     // which the same reader has had.
@@ -174,7 +178,8 @@ pub fn open(
     key: &Inode,
     describe: impl FnOnce(&mut Opened),
 ) -> Option<&'static mut Tap> {
-    let Some(mut entry) = NOTICES.reserve::<Opened>(0) else {
+    let has_room = shares::has_room(&NOTICES, share::NOTICES, current_uid(), size_of::<Opened>());
+    let Some(mut entry) = has_room.then(|| NOTICES.reserve::<Opened>(0)).flatten() else {
         count_lapse(lapse::TAP_LOST);
         return None;
     };
@@ -188,7 +193,7 @@ pub fn open(
     let id = FIRST_ID | now() << 8 | u64::from(processor as u8);
     (opened.id, opened.stream, opened.key) = (id, *key, *key);
     (opened.destination, opened.carrier) = (Address::default(), carrier);
-    (opened.pid, opened.uid) = (current_pid(), bpf_get_current_uid_gid() as u32);
+    (opened.pid, opened.uid) = (current_pid(), current_uid());
     describe(opened);
     if TAPS.insert(key, Tap { id, ..Tap::default() }, 0).is_err() {
         entry.discard(0);

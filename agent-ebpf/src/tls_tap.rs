@@ -9,7 +9,7 @@ use aya_ebpf::{
 };
 use mcpward_common::{
     flow::Flow,
-    lapse,
+    lapse, share,
     tap::{Greeting, PROBING_NS, SETTLED, function, tls_key},
 };
 
@@ -17,9 +17,9 @@ use crate::{
     hold::{current_pid, now},
     http_tap,
     kernel::{opaque, user},
-    maps::{NOTICES, PROBED, count_lapse},
+    maps::{NOTICES, PROBED, count_lapse, settings},
     packet::Scanner,
-    send_gate,
+    send_gate, shares,
     tap::Source,
 };
 
@@ -71,6 +71,9 @@ pub fn returned(context: &RetProbeContext) -> Option<()> {
 #[inline(always)]
 pub fn greet(scanner: &mut Scanner, flow: &Flow, name: [u32; 2], is_named: bool) -> bool {
     let pid = flow.origin.pid;
+    if pid == 0 || settings().is_orphan != 0 {
+        return false;
+    }
     // SAFETY: the value is an integer that is copied at once.
     let waits = match unsafe { PROBED.get(pid).copied() } {
         None => PROBED.insert(pid, now(), 0).is_ok(),
@@ -79,7 +82,9 @@ pub fn greet(scanner: &mut Scanner, flow: &Flow, name: [u32; 2], is_named: bool)
     if !waits && !is_named {
         return false;
     }
-    let Some(mut entry) = NOTICES.reserve::<Greeting>(0) else {
+    let has_room =
+        shares::has_room(&NOTICES, share::NOTICES, flow.origin.uid, size_of::<Greeting>());
+    let Some(mut entry) = has_room.then(|| NOTICES.reserve::<Greeting>(0)).flatten() else {
         count_lapse(lapse::TAP_LOST);
         return false;
     };

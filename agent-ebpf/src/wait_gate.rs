@@ -12,7 +12,7 @@ use mcpward_common::{
 use crate::{
     hold::{SIGSTOP, current_pid, now, stop_and_report},
     kernel::user,
-    maps::PARENTS,
+    maps::{PARENTS, settings},
 };
 
 #[inline(always)]
@@ -21,7 +21,7 @@ pub fn waited(registers: &Registers, call: Watched, result: i64) -> Option<()> {
 
     // SAFETY: the value is an integer that is copied at once.
     let watched_until = unsafe { *PARENTS.get(current_pid())? };
-    if now() > watched_until {
+    if now() > watched_until || settings().is_orphan != 0 {
         return None;
     }
     let [_, status, info, _] = registers.arguments();
@@ -32,5 +32,5 @@ pub fn waited(registers: &Registers, call: Watched, result: i64) -> Option<()> {
         let [_signal, _errno, code, _padding, pid, _uid, status] = user::<[u32; 7]>(info)?;
         (result == 0 && code == CLD_STOPPED && status == SIGSTOP).then_some(pid)?
     };
-    stop_and_report(registers, Inode::default(), child, &[0]).then_some(())
+    stop_and_report(registers, Inode::default(), child, &[0], false).then_some(())
 }

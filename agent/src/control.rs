@@ -57,6 +57,13 @@ pub struct Status {
     /// Why the files are not the policy in force.
     pub policy_error: Option<String>,
     pub records_content: bool,
+    #[serde(default)]
+    pub is_lifted: bool,
+    #[serde(default)]
+    pub worker_restarts: u32,
+    /// What the worker runs under: `landlock`, `seccomp` or both.
+    #[serde(default)]
+    pub confinement: Vec<String>,
     pub fleet: Option<crate::fleet::Standing>,
 }
 

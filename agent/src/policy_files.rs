@@ -96,12 +96,21 @@ impl Stamp {
 pub struct Watcher {
     path: PathBuf,
     loaded: Stamp,
+    is_for_root: bool,
 }
 
 impl Watcher {
     /// Reads the policy for the first time.
     pub fn open(path: &Path) -> Result<(Self, Vec<Source>), Invalid> {
-        Ok((Self { path: path.to_owned(), loaded: Stamp::of(path) }, read(path)?))
+        Ok((
+            Self { path: path.to_owned(), loaded: Stamp::of(path), is_for_root: false },
+            read(path)?,
+        ))
+    }
+
+    /// Refuses, now and at each change, files that another user could have written.
+    pub fn only_roots(self) -> Result<Self, Invalid> {
+        crate::ownership::check(&self.path).map(|()| Self { is_for_root: true, ..self })
     }
 
     /// Calls `changed` from a thread of its own, with each new state of the files.
@@ -115,7 +124,9 @@ impl Watcher {
                 thread::sleep(LOOK_EVERY);
                 let stamp = Stamp::of(&self.path);
                 if stamp == previous && stamp != self.loaded {
-                    let sources = read(&self.path);
+                    let checked =
+                        self.is_for_root.then(|| crate::ownership::check(&self.path)).transpose();
+                    let sources = checked.and_then(|_| read(&self.path));
                     if Stamp::of(&self.path) == stamp {
                         self.loaded = stamp.clone();
                         changed(sources);

@@ -25,26 +25,39 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::lock;
 
 pub const VERSION: u32 = 1;
-const MAX_DESCRIPTORS: usize = 5;
+const MAX_DESCRIPTORS: usize = 6;
 /// The most that either part of a packet may hold.
 const MAX_BYTES: usize = 128 << 20;
 
 pub type SessionId = u64;
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Start {
+    pub version: u32,
+    pub observe: bool,
+    pub is_lifted: bool,
+    pub records_content: bool,
+    pub policy: Vec<Source>,
+    /// In words.
+    pub scope: String,
+    /// It is `run`, whose policy holds for all that is in the inventory.
+    pub is_daemon: bool,
+    pub fleet: Option<crate::fleet::Settings>,
+    pub spool_key: Option<String>,
+    pub has_metrics: bool,
+    /// How many workers there were before.
+    pub restarts: u32,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
-    /// With the event file, the file of known servers, and the control socket if there is one.
-    Start {
-        version: u32,
-        observe: bool,
-        records_content: bool,
-        policy: Vec<Source>,
-        /// In words.
-        scope: String,
-        /// It is `run`, whose policy holds for all that is in the inventory.
-        is_daemon: bool,
-        fleet: Option<crate::fleet::Settings>,
-    },
+    /// With the event file, the file of known servers, the ledger of events, and the listeners for metrics
+    /// and for the control socket if there are those.
+    Start(Box<Start>),
+    /// With the file that takes the event file's place.
+    EventFile,
+    /// Whether enforcement is lifted has changed.
+    Lift(bool),
     /// With the ring that the taps copy into.
     Ring,
     /// Whose bytes a tap carries. `None` if they are of no interest.
@@ -62,19 +75,25 @@ pub enum ToWorker {
     /// A line for the attached stderr.
     Say(String),
     /// The policy's files changed, or can no longer be read.
-    Policy(Result<Vec<Source>, String>),
+    Policy {
+        serial: u64,
+        sources: Result<Vec<Source>, String>,
+    },
     Ask {
         id: u64,
         question: Question,
     },
-    /// With the four ends of [`crate::worker::stdio::Ends`], then the server's stderr if it has
-    /// one. The bytes are those that the server had read.
+    /// With its journal, the ends of [`crate::worker::stdio::Ends`] that are `open`, and the server's
+    /// stderr if it has one.
     Session {
         id: SessionId,
         identity: Identity,
         kin: Kin,
         /// The tap that watched the channel until now.
         tap: Option<SessionId>,
+        open: [bool; 4],
+        /// Another worker has had it.
+        is_resumed: bool,
     },
     /// With the relay's end of a TCP connection, then the caller's own connection to the server if
     /// `has_server`, then its stderr if it has one. The bytes are those that the first-send gate withheld.
@@ -182,6 +201,7 @@ pub fn host_keys(host: &str) -> impl Iterator<Item = u64> + use<> {
 pub enum GapCause {
     Kernel,
     Supervisor,
+    Worker,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -208,6 +228,21 @@ pub enum ToSupervisor {
         session: SessionId,
         server: bool,
         client: bool,
+        /// A connection rule denies the server.
+        is_denial: bool,
+    },
+    /// The session needs only these of its ends any more.
+    Narrowed {
+        session: SessionId,
+        open: [bool; 4],
+    },
+    /// A connection rule denies its destination.
+    Denied {
+        connection: SessionId,
+    },
+    /// The files of this [`ToWorker::Policy`] are in force.
+    Accepted {
+        serial: u64,
     },
     /// Ends a tapped server, or a tapped caller's TLS to `host`.
     Cut {
@@ -248,6 +283,11 @@ pub struct Gates {
     /// The policy asks a resolver for roles.
     pub resolves: bool,
     pub enforcing: bool,
+    pub fails_open: bool,
+    /// Differs between two policies.
+    pub serial: u64,
+    /// Base names that are denied, however they are run.
+    pub denied: Vec<String>,
     /// Base names whose launches are always held.
     pub listed: Vec<String>,
     /// Base names whose launches are held if they have a channel.
@@ -259,6 +299,13 @@ pub struct Gates {
     pub every_host: bool,
     /// Some of the hosts are not the policy's, and were found by the taps.
     pub has_discovered: bool,
+}
+
+impl Gates {
+    /// Whether what cannot be judged is refused.
+    pub fn fails_closed(&self) -> bool {
+        self.enforcing && !self.fails_open
+    }
 }
 
 pub struct Packet<M> {

@@ -3,11 +3,7 @@
 use std::{
     env,
     fs::{DirBuilder, File, OpenOptions},
-    io,
-    os::{
-        fd::AsFd,
-        unix::fs::{DirBuilderExt, OpenOptionsExt},
-    },
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -17,7 +13,7 @@ use mcpward_engine::policy::{Options, Policy, Source};
 
 use crate::{
     ca::AuthorityFile,
-    events::{Keeping, Trail},
+    events::{Keeping, Trail, file::EventFile},
     fleet, policy_files,
     resolvers::Resolver,
     store,
@@ -25,6 +21,13 @@ use crate::{
 };
 
 pub const SYSTEM_FOLDER: &str = "/var/lib/mcpward";
+pub const EVENTS_FILE: &str = "events.jsonl";
+/// While it exists, the agents of `run` and `exec` in this folder only observe.
+pub const LIFTED_FILE: &str = "lifted";
+
+pub fn is_lifted(folder: &Path) -> bool {
+    folder.join(LIFTED_FILE).exists()
+}
 
 /// Dropping it flushes the events, and then tells the fleet of them.
 pub type Recording = (Trail, Option<fleet::Following>);
@@ -35,39 +38,40 @@ pub struct State {
     events: Option<PathBuf>,
     /// Calls' content is kept for `policy replay`.
     pub records_content: bool,
+    /// The size at which the event file is turned over, or 0.
+    pub max_event_bytes: u64,
     pub fleet: Option<fleet::Settings>,
 }
 
 impl State {
     pub fn new(folder: Option<PathBuf>, events: Option<PathBuf>) -> Self {
-        Self { folder: folder.or_else(default_folder), events, records_content: false, fleet: None }
+        Self {
+            folder: folder.or_else(default_folder),
+            events,
+            records_content: false,
+            fleet: None,
+            max_event_bytes: 0,
+        }
     }
 
     /// Where events go, for people to read.
     pub fn events_place(&self) -> String {
-        match self.events.clone().or_else(|| Some(self.place().ok()?.join("events.jsonl"))) {
+        match self.events.clone().or_else(|| Some(self.place().ok()?.join(EVENTS_FILE))) {
             Some(path) if path != Path::new("-") => path.display().to_string(),
             _ => "stdout".into(),
         }
     }
 
-    /// Opens the event file. One that `--events` names and that is new is given to `owner`, so that
-    /// whoever ran `sudo` can read it.
-    pub fn open_events(&self, owner: Option<(u32, u32)>) -> Result<File> {
-        let Some(path) = &self.events else {
-            return self.open("events.jsonl");
-        };
-        if path == Path::new("-") {
-            return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
-        }
-        let opened = match appending().create_new(true).open(path) {
-            Ok(file) => {
-                std::os::unix::fs::fchown(&file, owner.map(|ids| ids.0), owner.map(|ids| ids.1))
-                    .map(|()| file)
+    /// `owner` is for one that `--events` names.
+    pub fn event_file(&self, owner: Option<(u32, u32)>) -> Result<EventFile> {
+        let (path, owner) = match &self.events {
+            Some(path) => (Some(path.clone()).filter(|path| path != Path::new("-")), owner),
+            // Made here, where a link in its place is refused.
+            None => {
+                (Some(self.open(EVENTS_FILE).and_then(|_| self.folder())?.join(EVENTS_FILE)), None)
             }
-            Err(_) => appending().create(true).open(path),
         };
-        opened.with_context(|| format!("cannot open the event file {}", path.display()))
+        Ok(EventFile { path, owner, max_bytes: self.max_event_bytes })
     }
 
     pub fn open_known_servers(&self) -> Result<File> {
@@ -117,7 +121,9 @@ impl State {
             resolver,
         );
         let join = |settings| {
-            fleet::Member::open(settings, &self.folder()?)?.join(&hub, false)?.follow(|| ())
+            fleet::Member::open(settings, &self.folder()?)?
+                .join(&hub, fleet::Need::Policy)?
+                .follow(|| ())
         };
         let fleet = self.fleet.clone().map(join).transpose()?;
         Ok((hub, (trail, fleet)))
@@ -129,16 +135,24 @@ impl State {
     }
 
     fn start_trail(&self, policy: Arc<Policy>) -> Result<Trail> {
-        let file = self.open_events(None)?;
-        let database = self.folder().and_then(|folder| store::open(&folder));
-        let database = database.inspect_err(|error| {
+        let event_file = self.event_file(None)?;
+        let file = event_file.open()?;
+        let databases =
+            self.folder().and_then(|folder| Ok([store::open(&folder)?, store::open(&folder)?]));
+        let databases = databases.inspect_err(|error| {
             tracing::warn!("{error:#}; the inventory and the pins will not be kept")
         });
-        Trail::start(
-            file,
-            database.ok(),
-            Keeping { policy, records_content: self.records_content, is_daemon: false },
-        )
+        let keeping = Keeping {
+            policy,
+            records_content: self.records_content,
+            is_daemon: false,
+            spool_key: event_file.spool_key(&file),
+            ledger: None,
+        };
+        let trail = Trail::start(file.try_clone()?, databases.ok(), keeping)?;
+        let next = trail.next_file.clone();
+        event_file.watch(&file, move |file| *crate::lock(&next) = file.try_clone().ok())?;
+        Ok(trail)
     }
 }
 

@@ -14,7 +14,7 @@ forbidden_tool_argument_patterns: [DROP]
 forbidden_tool_response_patterns: [PRIVATE]
 builtin_patterns: {remediate: true}
 pinning: {}
-pii_action: redact
+pii_action: warn
 default_action: allow
 block_egress: true
 domain_allowlist: ['*.example.com']

@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf};
 
 use rustix::process::Signal;
 
-use super::{Finished, STATE, Scene, Talk, eventually, signal};
+use super::{Finished, STATE, Scene, Talk, eventually, signal, state};
 
 pub struct Cgroup(pub PathBuf);
 
@@ -59,20 +59,41 @@ impl Daemon {
             "env {variables} mcpward run --cgroup {} {STATE} {flags}",
             cgroup.0.display()
         ));
-        eventually("the agent's first words", || !agent.stderr().is_empty());
-        agent.await_stderr("ready");
+        eventually("the agent's start", || {
+            assert!(state(agent.pid()).is_some(), "{}", agent.stderr());
+            agent.stderr().contains("ready: ")
+        });
         Self { agent, cgroup }
     }
 
     /// The agent's child that runs this hidden subcommand.
     pub fn helper(&self, name: &str) -> u32 {
         let pid = self.agent.pid();
-        let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
-        let runs = |child: &&str| {
-            fs::read_to_string(format!("/proc/{child}/cmdline")).unwrap().split('\0').nth(1)
+        let runs = |child: &u32| {
+            fs::read_to_string(format!("/proc/{child}/cmdline"))
+                .unwrap_or_default()
+                .split('\0')
+                .nth(1)
                 == Some(name)
         };
-        children.split_whitespace().find(runs).unwrap().parse().unwrap()
+        let mut found = None;
+        eventually(name, || {
+            let lists: String = fs::read_dir(format!("/proc/{pid}/task"))
+                .unwrap()
+                .flatten()
+                .flat_map(|task| fs::read_to_string(task.path().join("children")))
+                .collect();
+            found = lists.split_whitespace().flat_map(str::parse).find(runs);
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
+    /// Returns once another has taken its place.
+    pub fn kill_worker(&self) {
+        let old = self.helper("worker");
+        signal(old, Signal::KILL);
+        eventually("another worker", || self.helper("worker") != old);
     }
 
     pub fn reload(&self, scene: &Scene, policy: &str) {

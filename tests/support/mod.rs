@@ -116,7 +116,7 @@ pub struct Scene(tempfile::TempDir);
 impl Scene {
     pub fn new(policy: &str) -> Self {
         let scene = Self(tempfile::tempdir().unwrap());
-        fs::set_permissions(scene.path(""), fs::Permissions::from_mode(0o777)).unwrap();
+        fs::set_permissions(scene.path(""), fs::Permissions::from_mode(0o1777)).unwrap();
         for entry in fs::read_dir(root().join("tests/fixtures")).unwrap().flatten() {
             let (from, to) = (entry.path(), scene.0.path().join(entry.file_name()));
             // Other users may be unable to reach the checkout.

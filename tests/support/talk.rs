@@ -139,7 +139,7 @@ impl Talk {
     #[track_caller]
     pub fn next_line(&mut self) -> Option<String> {
         match self.lines.recv_timeout(PATIENCE) {
-            Ok(line) => Some(String::from_utf8(line).unwrap()),
+            Ok(line) => Some(String::from_utf8_lossy(&line).into()),
             Err(mpsc::RecvTimeoutError::Disconnected) => None,
             Err(_) => panic!("no line came: {}", self.stderr()),
         }

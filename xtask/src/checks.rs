@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{ebpf, sdks, system};
+use crate::{ebpf, sdks, system, vm};
 
 /// What the end-to-end tests run besides the SDKs.
 const PROGRAMS: [system::Need; 10] = [
@@ -23,6 +23,7 @@ pub fn run(shell: &Shell, filter: &[String]) -> Result<()> {
     system::require(shell, &PROGRAMS)?;
     sdks::all(shell)?;
     sdks::services(shell)?;
+    system::unpack(shell, "prometheus")?;
     if filter.is_empty() {
         lint(shell)?;
         ebpf::check(shell)?;
@@ -37,7 +38,9 @@ pub fn run(shell: &Shell, filter: &[String]) -> Result<()> {
         if has_root { system::with_root_runner(test).arg("--include-ignored") } else { test };
     test.args(filter).run()?;
     if !has_root {
-        eprintln!("skipped: the tests marked `ignored` above, which need root");
+        eprintln!("skipped: the tests marked `ignored` above, and the guest, which need root");
+    } else if filter.is_empty() {
+        vm::run(shell, &vm::Plan { kernels: vec!["6.1".into()], is_short: true, is_debug: true })?;
     }
     Ok(())
 }
@@ -50,11 +53,12 @@ fn lint(shell: &Shell) -> Result<()> {
     }
     cmd!(shell, "cargo fmt --all --check").run()?;
     cmd!(shell, "cargo fmt --manifest-path agent-ebpf/Cargo.toml --check").run()?;
+    cmd!(shell, "cargo fmt --manifest-path fuzz/Cargo.toml --check").run()?;
     cmd!(shell, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
     let bin = shell.current_dir().join("tests/fixtures/node_modules/.bin");
     cmd!(shell, "{bin}/biome ci --error-on-warnings").run()?;
     cmd!(shell, "{bin}/tsc --allowJs --checkJs --strict --noEmit --target es2022 --module es2022 agent/fleet/assets/console.js").run()?;
-    let _fixtures = shell.push_dir("tests/fixtures");
+    let _tests = shell.push_dir("tests");
     cmd!(shell, "ruff format --check").run()?;
     Ok(cmd!(shell, "ruff check").run()?)
 }

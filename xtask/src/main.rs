@@ -4,14 +4,19 @@ mod checks;
 mod demo;
 mod ebpf;
 mod fuzz;
+mod package;
 mod sdks;
 mod system;
+mod vm;
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::Parser;
 use xshell::{Shell, cmd};
+
+/// The fastest inspecting proxy that is on a package registry.
+const PEER: &str = "mcpdome@0.5.0";
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -23,6 +28,27 @@ enum Task {
         /// Run only the tests, and give them these arguments
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filter: Vec<String>,
+    },
+    /// Make a .deb, an .rpm and a tarball in target/dist
+    Package,
+    /// Test the packages host-wide, under systemd, on Debian's kernels in QEMU
+    Vm {
+        /// Only the steps that `test` runs
+        #[arg(long)]
+        short: bool,
+        /// Use a debug build
+        #[arg(long)]
+        debug: bool,
+        /// Both, if absent
+        #[arg(value_parser = vm::KERNELS.map(|kernel| kernel.0))]
+        kernels: Vec<String>,
+    },
+    /// Kill the worker again and again under load. Each session makes one call for each kill
+    Soak {
+        #[arg(long, default_value_t = 1000)]
+        sessions: u32,
+        #[arg(long, default_value_t = 100)]
+        kills: u32,
     },
     /// Fuzz the parsers
     Fuzz {
@@ -37,7 +63,7 @@ enum Task {
     /// Measure the agent and the fleet server
     Bench {
         /// Only these parts
-        #[arg(value_parser = ["stdio", "http", "rules", "guard", "store", "fleet"])]
+        #[arg(value_parser = ["stdio", "host", "http", "rules", "guard", "store", "fleet"])]
         parts: Vec<String>,
     },
 }
@@ -52,12 +78,28 @@ fn main() -> Result<()> {
         Task::Demo => demo::run(&shell),
         Task::Test { filter } => checks::run(&shell, &filter),
         Task::Fuzz { seconds, targets } => fuzz::run(&shell, seconds, targets),
+        Task::Package => package::run(&shell, false).map(drop),
+        Task::Vm { short, debug, kernels } => {
+            vm::run(&shell, &vm::Plan { kernels, is_short: short, is_debug: debug })
+        }
+        Task::Soak { sessions, kills } => {
+            let soak = cmd!(shell, "cargo test --locked -- --ignored --nocapture failure::soak");
+            Ok(system::with_root_runner(soak)
+                .env("SOAK_SESSIONS", sessions.to_string())
+                .env("SOAK_ROUNDS", kills.to_string())
+                .run()?)
+        }
         Task::Ebpf => ebpf::update(&shell),
         Task::Bench { parts } => {
             system::require(&shell, &[system::COMPILER, ("socat", "socat")])?;
             system::unpack(&shell, "nginx")?;
-            sdks::services(&shell)?;
-            cmd!(shell, "cargo build --locked --release -p mcpward-fleet").run()?;
+            system::tool(&shell, "mcpdome", PEER, |folder| {
+                Ok(cmd!(shell, "cargo install --quiet --locked --root {folder} {PEER}").run()?)
+            })?;
+            if parts.is_empty() || parts.iter().any(|part| part == "fleet") {
+                sdks::services(&shell)?;
+                cmd!(shell, "cargo build --locked --release -p mcpward-fleet").run()?;
+            }
             let bench = cmd!(shell, "cargo bench --locked -p mcpward --bench relay -- {parts...}");
             Ok(system::with_root_runner(bench).run()?)
         }

@@ -21,6 +21,14 @@ use crate::{
     web::Transport,
 };
 
+const CONNECT: &str = "mcp_client_connect";
+const REQUEST: &str = "mcp_request";
+const EFFECT: &str = "mcp_tool_effect";
+const VIOLATION: &str = "mcp_policy_violation";
+const APPROVAL: &str = "mcp_approval";
+const GAP: &str = "mcp_audit_gap";
+pub const NAMES: [&str; 6] = [CONNECT, REQUEST, EFFECT, VIOLATION, APPROVAL, GAP];
+
 /// What all sessions have in common.
 #[derive(Debug, Default)]
 pub struct Shared {
@@ -199,6 +207,11 @@ impl Event {
         }
     }
 
+    /// The user whose session it is of.
+    pub fn uid(&self) -> Option<u32> {
+        Some(self.server.as_ref()?.identity.actor()?.uid)
+    }
+
     pub fn is_call(&self) -> bool {
         matches!(self.detail, Detail::Request { .. })
     }
@@ -218,6 +231,11 @@ impl Event {
     /// Whether it only puts its server in the inventory.
     pub fn is_sighting(&self) -> bool {
         matches!(self.detail, Detail::Seen)
+    }
+
+    /// Whether it has a [`Record`].
+    pub fn is_recorded(&self) -> bool {
+        !matches!(self.detail, Detail::Seen | Detail::Content { .. })
     }
 
     /// The bytes of traffic that it holds.
@@ -240,18 +258,18 @@ impl Event {
     pub fn record(&self) -> Option<Record> {
         let (name, severity, kind) = match &self.detail {
             Detail::Seen | Detail::Content { .. } => return None,
-            Detail::Effect { .. } => ("mcp_tool_effect", Severity::Info, "event"),
-            Detail::Connect => ("mcp_client_connect", Severity::Info, "event"),
-            Detail::Request { .. } => ("mcp_request", Severity::Info, "event"),
-            Detail::Approval(_) => ("mcp_approval", Severity::Info, "event"),
+            Detail::Effect { .. } => (EFFECT, Severity::Info, "event"),
+            Detail::Connect => (CONNECT, Severity::Info, "event"),
+            Detail::Request { .. } => (REQUEST, Severity::Info, "event"),
+            Detail::Approval(_) => (APPROVAL, Severity::Info, "event"),
             Detail::Violation { violation, .. } if violation.redacts() => {
-                ("mcp_policy_violation", Severity::Warn, "remediation")
+                (VIOLATION, Severity::Warn, "remediation")
             }
-            Detail::Gap { .. } => ("mcp_audit_gap", Severity::Warn, "event"),
+            Detail::Gap { .. } => (GAP, Severity::Warn, "event"),
             Detail::Violation { .. } if self.is_enforcement() => {
-                ("mcp_policy_violation", Severity::Error, "remediation")
+                (VIOLATION, Severity::Error, "remediation")
             }
-            Detail::Violation { .. } => ("mcp_policy_violation", Severity::Warn, "log"),
+            Detail::Violation { .. } => (VIOLATION, Severity::Warn, "log"),
         };
         let source = match &self.detail {
             Detail::Violation { source, .. } => *source,

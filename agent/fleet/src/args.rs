@@ -24,6 +24,9 @@ Example:
     Serve(Box<Serve>),
     /// Print the OpenAPI document
     Openapi,
+    /// Writes the man pages and the shell completions
+    #[command(hide = true)]
+    Manuals { folder: PathBuf },
 }
 
 #[derive(Args)]

@@ -3,7 +3,7 @@
 use std::{io::Write, process::ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::{
@@ -22,15 +22,19 @@ pub fn main() -> ExitCode {
         .log_internal_errors(false)
         .with_writer(std::io::stderr)
         .init();
-    let Command::Serve(flags) = command else {
-        return ExitCode::from(u8::from(
-            writeln!(std::io::stdout(), "{:#}", web::openapi()).is_err(),
-        ));
+    let failed = |error| (1, error);
+    let outcome = match command {
+        Command::Serve(flags) => {
+            prepare(&flags).map_err(|error| (2, error)).and_then(|(door, public_url, oidc)| {
+                serve(&flags, door, public_url, oidc).map_err(failed)
+            })
+        }
+        Command::Openapi => writeln!(std::io::stdout(), "{:#}", web::openapi())
+            .map_err(|error| failed(error.into())),
+        Command::Manuals { folder } => {
+            crate::manuals::write(Cli::command(), &folder).map_err(|error| failed(error.into()))
+        }
     };
-    let outcome =
-        prepare(&flags).map_err(|error| (2, error)).and_then(|(door, public_url, oidc)| {
-            serve(&flags, door, public_url, oidc).map_err(|error| (1, error))
-        });
     ExitCode::from(outcome.err().map_or(0, |(status, error)| {
         eprintln!("mcpward-fleet: error: {error:#}");
         status

@@ -9,6 +9,8 @@ mod failure;
 mod fleet;
 mod hosts;
 mod inventory;
+#[path = "../../src/cli/manuals.rs"]
+mod manuals;
 mod policies;
 mod values;
 mod web;

@@ -12,7 +12,7 @@ use crate::{fleet, state::State};
 /// Finds the MCP servers on this host, blocks the unsanctioned ones, and applies policy to every
 /// message of the rest. No client or server needs a change.
 #[derive(Parser)]
-#[command(version, arg_required_else_help = true, max_term_width = 100)]
+#[command(name = "mcpward", version, arg_required_else_help = true, max_term_width = 100)]
 #[command(after_help = "\
 Start with:
   sudo mcpward run        # watches, and touches nothing
@@ -154,6 +154,8 @@ pub enum Command {
     /// List recorded events, oldest first
     #[command(after_help = "Example:\n  mcpward events --since 2h --severity warn --follow")]
     Events {
+        #[command(subcommand)]
+        command: Option<EventsCommand>,
         #[command(flatten)]
         flags: EventFlags,
         #[command(flatten)]
@@ -211,6 +213,17 @@ pub enum Command {
         #[command(flatten)]
         report: Report,
     },
+    /// In an emergency, stop enforcing anything, even if the agent has died or hangs (needs root)
+    ///
+    /// Sessions go on, and so do events. It lasts across restarts.
+    Lift {
+        /// Enforce the policy again
+        #[arg(long)]
+        undo: bool,
+        /// The agent's state folder
+        #[arg(long, value_name = "DIR", default_value = crate::state::SYSTEM_FOLDER)]
+        state_dir: PathBuf,
+    },
     /// Help with writing a policy
     #[command(subcommand)]
     Policy(PolicyCommand),
@@ -219,7 +232,16 @@ pub enum Command {
     #[command(hide = true)]
     Canary,
     #[command(hide = true)]
-    Watchdog { held: u32, settings: u32, cgroup: Option<PathBuf> },
+    Watchdog,
+    /// For the unit's `ExecStopPost`
+    #[command(hide = true)]
+    Resume {
+        #[arg(default_value = crate::state::SYSTEM_FOLDER)]
+        state: PathBuf,
+    },
+    /// Writes the man pages and the shell completions
+    #[command(hide = true)]
+    Manuals { folder: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -252,6 +274,15 @@ pub enum PolicyCommand {
 pub enum FleetCommand {
     /// Forget the fleet's credential and its policy, so that the host can enrol anew
     Leave,
+}
+
+#[derive(Subcommand)]
+pub enum EventsCommand {
+    /// Check the hash chains of the stored events. Exits 1 if any event was changed or removed
+    Verify {
+        /// Check only these event files [default: the state folder's database and files]
+        files: Vec<PathBuf>,
+    },
 }
 
 #[derive(Subcommand)]
@@ -391,6 +422,9 @@ pub struct Agent {
     /// Kernel memory for copies of traffic, in MiB, rounded up to a power of two
     #[arg(long, value_name = "MIB", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=1024))]
     pub tap_buffer: u32,
+    /// Serve /metrics for Prometheus, and /health, on this address and port
+    #[arg(long, value_name = "ADDR")]
+    pub metrics: Option<String>,
     #[command(flatten)]
     pub common: Common,
 }
@@ -404,6 +438,9 @@ pub struct Common {
     /// folder]
     #[arg(long, value_name = "FILE")]
     pub events: Option<PathBuf>,
+    /// Start a new event file at this size, in MiB, and keep five old ones. 0 never does
+    #[arg(long, value_name = "MIB", default_value_t = 100)]
+    events_max_size: u32,
     /// Keep calls' arguments and results, masked, so that `policy replay` can try rules on content
     #[arg(long)]
     record_content: bool,
@@ -426,7 +463,8 @@ pub struct Common {
 impl Common {
     pub fn state(&self) -> State {
         let mut state = State::new(self.state_dir.clone(), self.events.clone());
-        state.records_content = self.record_content;
+        (state.records_content, state.max_event_bytes) =
+            (self.record_content, u64::from(self.events_max_size) << 20);
         state.fleet = (!self.fleet.is_empty()).then(|| fleet::Settings {
             urls: self.fleet.clone(),
             labels: self.label.clone(),

@@ -38,12 +38,18 @@ pub fn check(
     let options = settings::options(common.observe)?;
     let policy = Arc::new(policy_files::compile(&policy_files::read(policy)?, &options)?);
     settings::warn(&options);
-    let keeping = Keeping { policy: policy.clone(), records_content: false, is_daemon: false };
+    let keeping = Keeping {
+        policy: policy.clone(),
+        records_content: false,
+        is_daemon: false,
+        spool_key: None,
+        ledger: None,
+    };
     let line = read(request).map_err(|error| Invalid(format!("{}: {error}", request.display())))?;
     let trail = common
         .events
         .as_ref()
-        .map(|_| Trail::start(common.state().open_events(None)?, None, keeping))
+        .map(|_| Trail::start(common.state().event_file(None)?.open()?, None, keeping))
         .transpose()?;
 
     let mut server =

@@ -4,6 +4,7 @@ mod args;
 mod ca;
 mod check;
 mod log;
+mod manuals;
 mod report;
 mod table;
 
@@ -15,14 +16,14 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use mcpward_engine::policy::{Options, Policy};
 
 pub use self::{args::GatewayFlags, log::say};
 use self::{
     args::{
-        Agent, Cli, Command, FleetCommand, History, PinsCommand, PolicyCommand, ServersCommand,
-        Settle,
+        Agent, Cli, Command, EventsCommand, FleetCommand, History, PinsCommand, PolicyCommand,
+        ServersCommand, Settle,
     },
     report::Source,
 };
@@ -131,7 +132,15 @@ fn run(command: Command) -> Result<u8> {
                 None => report::servers::list(&source, configured.as_deref(), report.json)?,
             }
         }
-        Command::Events { flags, report } => {
+        Command::Events { command: Some(EventsCommand::Verify { files }), report, .. } => {
+            return Ok((!report::verify::verify(report.state_dir, files, report.json)?).into());
+        }
+        Command::Lift { undo, state_dir } => {
+            print(supervisor::lift::lift(&state_dir, undo)?.as_bytes())?
+        }
+        Command::Resume { state } => supervisor::lift::resume(&state),
+        Command::Manuals { folder } => manuals::write(Cli::command(), &folder)?,
+        Command::Events { command: None, flags, report } => {
             report::events::list(report.state_dir, flags, report.json)?
         }
         Command::Status(report) => {
@@ -179,9 +188,7 @@ fn run(command: Command) -> Result<u8> {
         }
         Command::Worker { state } => worker::main(&state)?,
         Command::Canary => supervisor::canary()?,
-        Command::Watchdog { held, settings, cgroup } => {
-            supervisor::watchdog::main(held, settings, cgroup.as_deref())?
-        }
+        Command::Watchdog => supervisor::watchdog::main()?,
     }
     Ok(0)
 }
@@ -191,6 +198,7 @@ fn options(agent: Agent) -> supervisor::Options {
         state: agent.common.state(),
         observe: agent.common.observe,
         policy: agent.policy,
+        metrics: agent.metrics,
         tap_bytes: agent.tap_buffer.next_power_of_two() << 20,
     }
 }

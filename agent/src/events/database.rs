@@ -1,17 +1,14 @@
 //! Events in the state database. One that is full or locked costs events there, and nothing else.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use mcpward_engine::{
-    event::{Event, Record},
-    policy::Policy,
-};
+use mcpward_engine::{event::Event, policy::Policy};
 use opentelemetry_sdk::Resource;
 
-use super::{Events, jsonl};
+use super::{
+    Events,
+    entry::{self, Entry},
+};
 use crate::store;
 
 /// Each try can take the database's whole timeout, which the file and the collector wait out too.
@@ -27,7 +24,7 @@ pub struct Writer {
 impl Writer {
     pub fn new(store: store::Writer, resource: &Resource) -> Self {
         let mut writer = Self { store, lost: 0, failed: None };
-        writer.attempt(|store| store.set_fact("resource", &jsonl::described(resource)));
+        writer.attempt(|store| store.set_fact("resource", &entry::described(resource)));
         writer
     }
 
@@ -43,31 +40,43 @@ impl Writer {
         self.failed.is_none()
     }
 
-    /// Adds what approvers have decided since the last call.
-    pub fn add_decisions(&mut self, events: &Events, batch: &mut Vec<Event>) {
-        self.attempt(|store| {
-            store.take_decisions(&events.shared).map(|news| drop(batch.splice(..0, news)))
-        });
+    /// What approvers have decided since the last call.
+    pub fn take_decisions(&mut self, events: &Events) -> Vec<Event> {
+        let mut decisions = Vec::new();
+        self.attempt(|store| store.take_decisions(&events.shared).map(|news| decisions = news));
+        decisions
     }
 
-    pub fn write(&mut self, policy: &Policy, events: &[Event], records: &[Option<Record>]) {
-        if !self.attempt(|store| store.write(policy, events, records)) {
-            self.lost += records.iter().flatten().count() as u64;
+    pub fn write(
+        &mut self,
+        trail: &Events,
+        policy: &Policy,
+        events: &[Event],
+        entries: &mut [Option<Entry>],
+    ) {
+        if !self.attempt(|store| store.write(policy, events, entries)) {
+            let lost = entries.iter().flatten().count() as u64;
+            trail.metrics.lost("database", lost);
+            self.lost += lost;
         }
     }
 
-    /// Returns a gap event that it is too late to queue.
-    pub fn keep_up(
-        &mut self,
-        events: &Events,
-        policy: &Arc<Policy>,
-        is_last: bool,
-    ) -> Option<Event> {
-        let works = self.attempt(|store| store.keep_up(policy, &events.shared.pins, is_last));
-        let lost = ((works || is_last) && self.lost > 0).then(|| std::mem::take(&mut self.lost))?;
-        let gap =
-            events.gap_event("database", "the state database could not be written".into(), lost);
-        events.extend([gap.clone()].into_iter());
-        is_last.then_some(gap)
+    /// Returns the events that tell of what the database has lost.
+    pub fn keep_up(&mut self, events: &Events, is_last: bool) -> Vec<Event> {
+        let mut expired = 0;
+        let works = self.attempt(|store| {
+            store
+                .keep_up(&events.policy(), &events.shared.pins, is_last)
+                .map(|count| expired = count)
+        });
+        let lost = if works || is_last { std::mem::take(&mut self.lost) } else { 0 };
+        let gaps = [
+            ("the state database could not be written", lost),
+            ("events waited in the spool for a week, and were never delivered", expired),
+        ];
+        gaps.into_iter()
+            .filter(|(_, count)| *count > 0)
+            .map(|(words, count)| events.gap_event("database", words.into(), count))
+            .collect()
     }
 }

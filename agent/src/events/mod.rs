@@ -1,180 +1,162 @@
 //! The audit trail. A relay only queues an event; wording and writing it happen on other threads.
 
 mod database;
-mod jsonl;
+pub mod entry;
+pub mod file;
 mod otlp;
+mod outlet;
+mod queue;
 
 use std::{
     fs::File,
-    sync::{Arc, Condvar, Mutex, PoisonError, mpsc},
+    sync::{Arc, Mutex, mpsc},
     thread,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use mcpward_engine::{
-    event::{Event, Record, Shared},
+    event::{Event, Shared},
     policy::Policy,
 };
 use opentelemetry::KeyValue;
 use opentelemetry_sdk::Resource;
+use rusqlite::Connection;
 
-pub use self::jsonl::Attributes;
-use crate::{lock, store};
+pub use self::queue::Events;
+use self::{
+    entry::Entry,
+    file::Appender,
+    outlet::{Batch, Outlet},
+    queue::Receipt,
+};
+use crate::{
+    store::{self, spool::Spool},
+    sys::Mapping,
+};
 
-/// Events that may wait for the writer. Further ones are counted, and the count is reported.
-const MAX_QUEUED: usize = 64 * 1024;
-/// The writer lets events gather for this long, so that a busy relay seldom has to wake it.
-const GATHER: Duration = Duration::from_millis(20);
-/// How long an exiting agent waits for the file and the collector.
-const FLUSH: Duration = Duration::from_secs(4);
-/// Recorded content that may wait too.
-const MAX_QUEUED_BYTES: usize = 64 << 20;
-/// How often an idle writer looks for pins and approvals that another process has changed.
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// How long an exiting agent waits for the file and the collector, and in all.
+const DELIVERY: Duration = Duration::from_secs(2);
+const FLUSH: Duration = Duration::from_secs(8);
+/// Keeps a request well under the 4 MiB that a gRPC server takes by default.
+const MAX_BATCH: usize = 256;
+/// Small transactions stay in the processor's cache.
+const MAX_TRANSACTION: usize = 1024;
 pub const SCOPE: &str = "mcpward";
-
-pub struct Events {
-    pub shared: Arc<Shared>,
-    /// The policy in force, by which a server's coverage goes.
-    policy: Mutex<Arc<Policy>>,
-    queue: Mutex<Queue>,
-    filled: Condvar,
-}
-
-#[derive(Default)]
-struct Queue {
-    events: Vec<Event>,
-    bytes: usize,
-    dropped: u64,
-    closed: bool,
-}
-
-impl Events {
-    /// Never waits for I/O.
-    pub fn extend(&self, events: impl Iterator<Item = Event>) {
-        for event in events {
-            let mut queue = lock(&self.queue);
-            if queue.events.len() == MAX_QUEUED || queue.bytes + event.weight() > MAX_QUEUED_BYTES {
-                queue.dropped += 1;
-                continue;
-            }
-            queue.bytes += event.weight();
-            queue.events.push(event);
-            if queue.events.len() == 1 {
-                self.filled.notify_one();
-            }
-        }
-    }
-
-    pub fn set_policy(&self, policy: Arc<Policy>) {
-        *lock(&self.policy) = policy;
-    }
-
-    pub fn gap(&self, cause: &'static str, description: String, count: u64) {
-        self.extend([self.gap_event(cause, description, count)].into_iter());
-    }
-
-    fn gap_event(&self, cause: &'static str, description: String, count: u64) -> Event {
-        Event::gap(&self.shared, SystemTime::now(), cause, description, count)
-    }
-
-    /// Waits a while for events. Also returns whether these are the last.
-    fn next_batch(&self) -> (Vec<Event>, bool) {
-        let idle = |queue: &mut Queue| queue.events.is_empty() && !queue.closed;
-        let (queue, _) = self
-            .filled
-            .wait_timeout_while(lock(&self.queue), LOOK_EVERY, idle)
-            .unwrap_or_else(PoisonError::into_inner);
-        let gathered = self
-            .filled
-            .wait_timeout_while(queue, GATHER, |queue| !queue.closed && !queue.events.is_empty());
-        let (mut queue, _) = gathered.unwrap_or_else(PoisonError::into_inner);
-        let mut batch = std::mem::take(&mut queue.events);
-        queue.bytes = 0;
-        if queue.dropped > 0 {
-            let description = "events came faster than they could be written".into();
-            batch.push(self.gap_event("queue", description, std::mem::take(&mut queue.dropped)));
-        }
-        (batch, queue.closed)
-    }
-}
 
 pub struct Keeping {
     pub policy: Arc<Policy>,
     pub records_content: bool,
     /// The policy holds for every server in the inventory.
     pub is_daemon: bool,
+    /// The event file's, if its events may wait in the spool.
+    pub spool_key: Option<String>,
+    pub ledger: Option<Mapping>,
 }
 
 /// The threads behind [`Events`]. Dropping it flushes them.
 pub struct Trail {
     pub events: Arc<Events>,
+    /// A file that is put here takes the place of the event file.
+    pub next_file: Arc<Mutex<Option<File>>>,
+    pub spool: Option<Arc<Spool>>,
     finished: mpsc::Receiver<()>,
 }
 
 impl Trail {
-    pub fn start(
-        file: File,
-        database: Option<rusqlite::Connection>,
-        keeping: Keeping,
-    ) -> Result<Self> {
-        let shared = Arc::new(Shared::new(keeping.records_content));
-        let store = database
+    /// `databases` are two connections to the same one.
+    pub fn start(file: File, databases: Option<[Connection; 2]>, keeping: Keeping) -> Result<Self> {
+        let (shared, resource) = (Arc::new(Shared::new(keeping.records_content)), resource());
+        let (writing, spool) =
+            databases.map(|[writing, spooling]| (writing, Arc::new(Spool::new(spooling)))).unzip();
+        let store = writing
             .map(|database| store::Writer::new(database, keeping.is_daemon, &shared.pins))
             .transpose()?;
-        let events = Arc::new(Events {
-            shared,
-            policy: Mutex::new(keeping.policy),
-            queue: Mutex::default(),
-            filled: Condvar::new(),
-        });
-        let (finishing, finished) = mpsc::channel();
-        let queue = events.clone();
+        let (events, next_file) =
+            (Events::new(shared, keeping.policy, keeping.ledger), Arc::default());
+        let appender = Appender { file, next: Arc::clone(&next_file), is_torn: false };
+        let mut outlets =
+            vec![Outlet::start("file", appender, &events, spool.clone().zip(keeping.spool_key))?];
+        let (queue, spooling, (finishing, finished)) =
+            (events.clone(), spool.clone(), mpsc::channel());
         thread::Builder::new().name("events".into()).spawn(move || {
-            write(&queue, file, store);
+            let collector = otlp::Exporter::from_environment(&queue, &resource);
+            let start = |(exporter, key)| {
+                Outlet::start("otlp", exporter, &queue, spooling.zip(Some(key))).ok()
+            };
+            outlets.extend(collector.and_then(start));
+            let database = store.map(|store| database::Writer::new(store, &resource));
+            Writer { ending: entry::ending(&resource), events: queue, database, outlets }.run();
             drop(finishing);
         })?;
-        Ok(Self { events, finished })
+        Ok(Self { events, next_file, spool, finished })
     }
 }
 
 impl Drop for Trail {
     fn drop(&mut self) {
-        lock(&self.events.queue).closed = true;
-        self.events.filled.notify_one();
+        self.events.close();
         if self.finished.recv_timeout(FLUSH) == Err(mpsc::RecvTimeoutError::Timeout) {
             tracing::error!("the last events were not written within {FLUSH:?}");
         }
     }
 }
 
-fn write(events: &Arc<Events>, file: File, store: Option<store::Writer>) {
-    let resource = resource();
-    let mut file = jsonl::Writer::new(file, &resource);
-    let mut database = store.map(|store| database::Writer::new(store, &resource));
-    let collector = otlp::Exporter::from_environment(events, resource);
-    let mut is_last = false;
-    while !is_last {
-        let mut batch;
-        (batch, is_last) = events.next_batch();
-        database.iter_mut().for_each(|database| database.add_decisions(events, &mut batch));
-        let policy = lock(&events.policy).clone();
-        // Small pieces stay in the processor's cache.
-        for piece in batch.chunks(1024) {
-            let records: Vec<Option<Record>> = piece.iter().map(Event::record).collect();
-            database.iter_mut().for_each(|database| database.write(&policy, piece, &records));
-            let records: Vec<_> = records.into_iter().flatten().collect();
-            file.write(events, &records);
-            collector.iter().for_each(|collector| collector.offer(&records));
+struct Writer {
+    events: Arc<Events>,
+    ending: String,
+    database: Option<database::Writer>,
+    /// The file's comes first.
+    outlets: Vec<Arc<Outlet>>,
+}
+
+impl Writer {
+    fn run(mut self) {
+        let mut is_last = false;
+        while !is_last {
+            let batch;
+            (batch, is_last) = self.events.next_batch();
+            let decisions =
+                self.database.as_mut().map(|database| database.take_decisions(&self.events));
+            self.write(&decisions.unwrap_or_default(), false);
+            self.write(&batch, true);
+            let gaps =
+                self.database.as_mut().map(|database| database.keep_up(&self.events, is_last));
+            self.write(&gaps.unwrap_or_default(), false);
+            crate::sys::release_memory();
         }
-        let gap = database.as_mut().and_then(|database| database.keep_up(events, &policy, is_last));
-        file.write(events, gap.and_then(|gap| gap.record()).as_slice());
+        // The file comes last, to hear of the collector's loss.
+        while let Some(outlet) = self.outlets.pop() {
+            let gap = outlet.finish(Instant::now() + DELIVERY);
+            self.write(gap.as_slice(), false);
+        }
     }
-    file.write(
-        events,
-        collector.and_then(otlp::Exporter::finish).and_then(|gap| gap.record()).as_slice(),
-    );
+
+    /// `was_queued` says that they are in the ledger.
+    fn write(&mut self, events: &[Event], was_queued: bool) {
+        let policy = self.events.policy();
+        for piece in events.chunks(MAX_TRANSACTION) {
+            let mut entries: Vec<_> =
+                piece.iter().map(|event| event.record().map(Entry::new)).collect();
+            self.database
+                .iter_mut()
+                .for_each(|database| database.write(&self.events, &policy, piece, &mut entries));
+            let entries: Vec<_> = entries.into_iter().flatten().collect();
+            for entries in entries.chunks(MAX_BATCH) {
+                let mut lines = String::new();
+                for entry in entries {
+                    entry.write_line(&mut lines, &self.ending);
+                    self.events.metrics.count(&entry.record);
+                }
+                let batch = Batch {
+                    lines: lines.into(),
+                    _receipt: was_queued
+                        .then(|| Receipt(self.events.clone(), entries.len()).into()),
+                };
+                self.outlets.iter().for_each(|outlet| outlet.offer(batch.clone()));
+            }
+        }
+    }
 }
 
 /// What `OTEL_SERVICE_NAME` and `OTEL_RESOURCE_ATTRIBUTES` say, over our defaults.

@@ -1,17 +1,10 @@
 //! Events as OTLP logs. The SDK's batch processor drops records without saying how many, so the
 //! exporter is driven from here.
 
-use std::{
-    env,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::env;
 
 use anyhow::{Result, bail};
-use mcpward_engine::event::{Event, Record, Severity};
+use mcpward_engine::event::{self, Severity};
 use opentelemetry::{
     InstrumentationScope,
     logs::{self, AnyValue, LogRecord, Logger, LoggerProvider},
@@ -21,39 +14,28 @@ use opentelemetry_sdk::{
     Resource,
     logs::{LogBatch, LogExporter as _, SdkLogRecord, SdkLogger, SdkLoggerProvider},
 };
-use serde_json::Value;
-use tokio::{runtime::Runtime, sync::mpsc, task::JoinHandle};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use tokio::runtime::Runtime;
 use tonic::transport::ClientTlsConfig;
 
-use super::{Events, SCOPE};
-
-const MAX_QUEUED: usize = 16 * 1024;
-/// Keeps a request well under the 4 MiB that a gRPC server takes by default.
-const MAX_BATCH: usize = 256;
-const FLUSH: Duration = Duration::from_secs(2);
+use super::{
+    Events, SCOPE,
+    outlet::{Sink, Undelivered},
+};
 
 pub struct Exporter {
     runtime: Runtime,
-    queue: mpsc::Sender<Record>,
-    task: JoinHandle<()>,
-    tally: Arc<Tally>,
+    exporter: LogExporter,
+    logger: SdkLogger,
 }
 
-struct Tally {
-    events: Arc<Events>,
-    /// Offered, and neither delivered nor given up.
-    pending: AtomicU64,
-    /// Given up, and not reported yet.
-    lost: AtomicU64,
-}
-
-impl Tally {
-    fn gap(&self) -> Option<Event> {
-        let lost = self.lost.swap(0, Relaxed);
-        (lost > 0).then(|| {
-            self.events.gap_event("otlp", "events did not reach the OTLP collector".into(), lost)
-        })
-    }
+#[derive(Deserialize)]
+struct Line {
+    time: String,
+    body: Value,
+    severity_number: u8,
+    attributes: Map<String, Value>,
 }
 
 /// The setting for logs, or else the general one.
@@ -72,50 +54,45 @@ fn is_wanted() -> bool {
 }
 
 impl Exporter {
-    pub fn from_environment(events: &Arc<Events>, resource: Resource) -> Option<Self> {
-        let started = is_wanted().then(|| Self::start(events.clone(), resource))?;
+    /// With its key in the spool.
+    pub fn from_environment(events: &Events, resource: &Resource) -> Option<(Self, String)> {
+        let started = is_wanted().then(|| Self::start(resource))?;
         let report = |error: &anyhow::Error| {
             let description =
                 format!("OTLP export is off, because its settings are unusable: {error:#}");
             tracing::error!("{description}");
             events.gap("otlp", description, 1);
         };
-        started.inspect_err(report).ok()
+        // Any collector will do, so that a wrong address can be mended without loss.
+        Some((started.inspect_err(report).ok()?, "otlp".into()))
     }
 
-    fn start(events: Arc<Events>, resource: Resource) -> Result<Self> {
+    fn start(resource: &Resource) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name("otlp")
             .enable_all()
             .build()?;
         let mut exporter = runtime.block_on(async { exporter() })?;
-        exporter.set_resource(&resource);
-        let (queue, queued) = mpsc::channel(MAX_QUEUED);
-        let tally = Arc::new(Tally { events, pending: 0.into(), lost: 0.into() });
-        let task = runtime.spawn(export(exporter, queued, tally.clone()));
-        Ok(Self { runtime, queue, task, tally })
+        exporter.set_resource(resource);
+        Ok(Self { runtime, exporter, logger: SdkLoggerProvider::builder().build().logger(SCOPE) })
     }
+}
 
-    pub fn offer(&self, records: &[Record]) {
-        for record in records {
-            match self.queue.try_reserve() {
-                Ok(slot) => {
-                    self.tally.pending.fetch_add(1, Relaxed);
-                    slot.send(record.clone());
-                }
-                Err(_) => drop(self.tally.lost.fetch_add(1, Relaxed)),
-            }
-        }
-    }
-
-    /// Sends what is queued. Returns the event that tells of what never arrived.
-    pub fn finish(self) -> Option<Event> {
-        drop(self.queue);
-        let _ = self.runtime.block_on(async { tokio::time::timeout(FLUSH, self.task).await });
-        self.runtime.shutdown_background();
-        self.tally.lost.fetch_add(self.tally.pending.load(Relaxed), Relaxed);
-        self.tally.gap()
+impl Sink for Exporter {
+    fn deliver(&mut self, lines: &str) -> Result<(), Undelivered> {
+        let scope = InstrumentationScope::builder(SCOPE).build();
+        let logs: Vec<_> = lines
+            .lines()
+            .flat_map(serde_json::from_str)
+            .map(|line| log_record(&self.logger, line))
+            .collect();
+        let scoped: Vec<_> = logs.iter().map(|log| (log, &scope)).collect();
+        let exported = self.runtime.block_on(self.exporter.export(LogBatch::new(&scoped)));
+        exported.map_err(|error| Undelivered {
+            from: 0,
+            why: format!("cannot export events by OTLP: {error}"),
+        })
     }
 }
 
@@ -138,43 +115,25 @@ fn exporter() -> Result<LogExporter> {
     })
 }
 
-async fn export(exporter: LogExporter, mut queued: mpsc::Receiver<Record>, tally: Arc<Tally>) {
-    let scope = InstrumentationScope::builder(SCOPE).build();
-    let logger = SdkLoggerProvider::builder().build().logger(SCOPE);
-    let (mut batch, mut failing) = (Vec::new(), false);
-    while queued.recv_many(&mut batch, MAX_BATCH).await > 0 {
-        let logs: Vec<_> = batch.drain(..).map(|record| log_record(&logger, record)).collect();
-        let scoped: Vec<_> = logs.iter().map(|log| (log, &scope)).collect();
-        let result = exporter.export(LogBatch::new(&scoped)).await;
-        tally.pending.fetch_sub(logs.len() as u64, Relaxed);
-        match &result {
-            // Only now can the collector hear of its own gap.
-            Ok(()) if !queued.is_closed() => tally.events.extend(tally.gap().into_iter()),
-            Ok(()) => {}
-            Err(error) => {
-                tally.lost.fetch_add(logs.len() as u64, Relaxed);
-                if !failing {
-                    tracing::warn!("cannot export events by OTLP: {error}");
-                }
-            }
-        }
-        failing = result.is_err();
+fn log_record(logger: &SdkLogger, line: Line) -> SdkLogRecord {
+    let (mut log, severity) = (logger.create_log_record(), Severity::of(line.severity_number));
+    let name = line.attributes.get("event_name");
+    event::NAMES
+        .into_iter()
+        .filter(|known| name.is_some_and(|name| name == known))
+        .for_each(|name| log.set_event_name(name));
+    if let Ok(time) = humantime::parse_rfc3339(&line.time) {
+        log.set_timestamp(time);
+        log.set_observed_timestamp(time);
     }
-}
-
-fn log_record(logger: &SdkLogger, record: Record) -> SdkLogRecord {
-    let mut log = logger.create_log_record();
-    log.set_event_name(record.name);
-    log.set_timestamp(record.time);
-    log.set_observed_timestamp(record.time);
-    log.set_severity_text(record.severity.text());
-    log.set_severity_number(match record.severity {
+    log.set_severity_text(severity.text());
+    log.set_severity_number(match severity {
         Severity::Info => logs::Severity::Info,
         Severity::Warn => logs::Severity::Warn,
         Severity::Error => logs::Severity::Error,
     });
-    log.set_body(any_value(record.body));
-    log.add_attributes(record.attributes.into_iter().map(|(key, value)| (key, any_value(value))));
+    log.set_body(any_value(line.body));
+    log.add_attributes(line.attributes.into_iter().map(|(key, value)| (key, any_value(value))));
     log
 }
 

@@ -76,6 +76,17 @@ impl fmt::Display for Standing {
     }
 }
 
+/// What a starting agent waits for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    /// It does not start without a policy of the fleet's.
+    Policy,
+    /// It asks the server once.
+    Answer,
+    /// Sessions are waiting, so it takes what is on disk.
+    Haste,
+}
+
 /// All that needs files, so that the worker can then give up its privilege.
 pub struct Member {
     settings: Settings,
@@ -116,9 +127,8 @@ impl Member {
         })
     }
 
-    /// Puts the fleet's policy in force: the server's if it answers, or else the one on disk. With
-    /// neither, only a daemon goes on.
-    pub fn join(self, hub: &Arc<Hub>, is_daemon: bool) -> Result<Arc<Joined>> {
+    /// Puts the fleet's policy in force: the server's if it answers, or else the one on disk.
+    pub fn join(self, hub: &Arc<Hub>, need: Need) -> Result<Arc<Joined>> {
         let Self { settings, client, database, stored } = self;
         let joined = Arc::new(Joined {
             standing: Mutex::new(Standing { url: settings.urls.join(", "), ..Standing::default() }),
@@ -131,6 +141,9 @@ impl Member {
         });
         let recalled =
             stored.policy.map(|(signed, files)| joined.take(&signed, &files, &|| ())).transpose();
+        if need == Need::Haste && recalled.is_ok() {
+            return Ok(joined);
+        }
         let fetch = async {
             tokio::time::timeout(PATIENCE, joined.check_in(false, &|| ()))
                 .await
@@ -141,7 +154,7 @@ impl Member {
         let (url, has_policy) = (joined.client.url(), joined.standing().version > 0);
         match (fetched, recalled) {
             _ if has_policy => {}
-            (Err(error), Ok(_)) if is_daemon && !error.is::<Refused>() => {
+            (Err(error), Ok(_)) if need == Need::Answer && !error.is::<Refused>() => {
                 tracing::warn!("no policy of the fleet's is in force until {url} answers")
             }
             (Err(error), Ok(_)) => {

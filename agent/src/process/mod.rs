@@ -138,6 +138,8 @@ pub fn numbered_entries<T: std::str::FromStr>(folder: PathBuf) -> Vec<T> {
 
 /// Takes this process away from the terminal and the working folder, under a name for `ps`.
 pub fn detach(name: &std::ffi::CStr) -> io::Result<()> {
+    // systemd sends these to every process of a service, and the supervisor stops its own in order.
+    stop_signals().thread_block()?;
     calls::setsid()?;
     calls::chdir("/")?;
     Ok(rustix::thread::set_name(name)?)
@@ -150,4 +152,9 @@ pub fn raise_open_files() -> calls::Rlimit {
     let _ =
         calls::setrlimit(calls::Resource::Nofile, calls::Rlimit { current: old.maximum, ..old });
     old
+}
+
+pub fn stop_signals() -> nix::sys::signal::SigSet {
+    use nix::sys::signal::Signal::{SIGTERM, SIGUSR2};
+    SIGTERM | SIGUSR2
 }

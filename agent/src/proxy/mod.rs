@@ -108,11 +108,11 @@ pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<Exi
 
     let own = own_stdio::take()?;
     let pipe = |end: Option<OwnedFd>| {
-        Ok::<_, anyhow::Error>(nonblocking(end.context("the server has no pipe")?)?)
+        anyhow::Ok(Some(nonblocking(end.context("the server has no pipe")?)?))
     };
     let ends = Ends {
-        from_client: own.stdin,
-        to_client: own.stdout,
+        from_client: Some(own.stdin),
+        to_client: Some(own.stdout),
         to_server: pipe(server.stdin.take().map(Into::into))?,
         from_server: pipe(server.stdout.take().map(Into::into))?,
         stderr: io::stderr().as_fd().try_clone_to_owned().ok(),
@@ -121,7 +121,7 @@ pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<Exi
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let (inbox, news) = mpsc::unbounded_channel();
     let relay = runtime.block_on(async {
-        Relay::new(hub.clone(), session, ends, &[], Wrapped { identity, client, inbox }, news)
+        Relay::new(hub.clone(), session, ends, Wrapped { identity, client, inbox }, news)
     })?;
     let relay = runtime.spawn(relay.run());
 

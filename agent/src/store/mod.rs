@@ -1,11 +1,13 @@
 //! The state database: the inventory, recent events, the pins and the approvals.
 
 pub mod approvals;
+pub mod chain;
 pub mod membership;
 pub mod outbox;
 pub mod pins;
 pub mod query;
 mod retention;
+pub mod spool;
 mod writer;
 
 use std::{
@@ -83,7 +85,8 @@ pub fn micros(time: SystemTime) -> i64 {
 }
 
 pub fn time(micros: i64) -> SystemTime {
-    UNIX_EPOCH + Duration::from_micros(micros.try_into().unwrap_or_default())
+    // The last moment of the year 9999, past which a time cannot be written.
+    UNIX_EPOCH + Duration::from_micros(micros.clamp(0, 253_402_300_799_999_999) as u64)
 }
 
 /// A column that holds JSON. SQL's NULL reads as JSON's.

@@ -5,11 +5,13 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 
-use super::micros;
+use super::{chain, micros};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// Short-lived processes that share a database take turns at this.
 const AT_MOST_EVERY: Duration = Duration::from_secs(50);
+
+const SPOOL_AGE: Duration = DAY.saturating_mul(7);
 
 struct Limits {
     /// A flood of calls pushes out no violation, since these are counted apart.
@@ -34,7 +36,8 @@ const LIMITS: Limits = Limits {
     content_age: DAY.saturating_mul(14),
 };
 
-pub fn trim_if_due(database: &mut Connection, now: SystemTime) -> Result<()> {
+/// Returns how many events were too long in the spool.
+pub fn trim_if_due(database: &mut Connection, now: SystemTime) -> Result<u64> {
     let last = database.query_one(
         "SELECT CAST(value AS INTEGER) FROM facts WHERE name = 'trimmed'",
         [],
@@ -45,8 +48,13 @@ pub fn trim_if_due(database: &mut Connection, now: SystemTime) -> Result<()> {
         .is_none_or(|last| !(micros(now - AT_MOST_EVERY)..=micros(now)).contains(&last))
     {
         trim(database, &LIMITS, now)?;
+        let mut expire =
+            database.prepare("DELETE FROM spool WHERE created < ? RETURNING events")?;
+        return Ok(expire
+            .query_map([micros(now - SPOOL_AGE)], |row| row.get::<_, u32>(0).map(u64::from))?
+            .sum::<Result<_, _>>()?);
     }
-    Ok(())
+    Ok(0)
 }
 
 fn trim(database: &mut Connection, limits: &Limits, now: SystemTime) -> Result<()> {
@@ -54,17 +62,24 @@ fn trim(database: &mut Connection, limits: &Limits, now: SystemTime) -> Result<(
     let before = |age| micros(now.checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH));
     let run = |sql, values: &[&dyn rusqlite::ToSql]| transaction.execute(sql, values);
     // Rows are in the order of time, so each of these reads little more than it deletes.
-    let gone = run("DELETE FROM events WHERE severity <= 9 AND sequence <= (SELECT max(sequence) FROM events) - ?", params![limits.events])?
-        + run(
-            "DELETE FROM events WHERE severity > 9 AND sequence <=
-             (SELECT sequence FROM events WHERE severity > 9 ORDER BY sequence DESC LIMIT 1 OFFSET ?)",
-            params![limits.warnings],
-        )?
-        + run(
-            "DELETE FROM events WHERE sequence < coalesce(
-             (SELECT sequence FROM events WHERE time >= ? ORDER BY sequence LIMIT 1), 1 << 62)",
-            params![before(limits.event_age)],
-        )?;
+    let last = |sql: &str, value: i64| {
+        transaction
+            .query_one(&format!("SELECT coalesce(({sql}), 0)"), [value], |row| row.get::<_, i64>(0))
+    };
+    let too_old = last(
+        "SELECT coalesce((SELECT sequence FROM events WHERE time >= ? ORDER BY sequence LIMIT 1), 1 << 62) - 1",
+        before(limits.event_age),
+    )?;
+    let too_many = [
+        last("SELECT max(sequence) - ? FROM events", limits.events)?,
+        last(
+            "SELECT sequence FROM events WHERE severity > 9 ORDER BY sequence DESC LIMIT 1 OFFSET ?",
+            limits.warnings,
+        )?,
+    ];
+    let gone = (0..2)
+        .map(|chain| chain::cut(&transaction, chain, too_old.max(too_many[chain])))
+        .sum::<Result<usize>>()?;
     if gone > 0 {
         // A live session whose events are all gone keeps its row while it is among the newest.
         run(

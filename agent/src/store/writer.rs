@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use mcpward_engine::{
-    event::{Event, Record},
+    event::Event,
     identity::Server,
     inventory::Profile,
     mcp::{Kind, Peer},
@@ -18,8 +18,8 @@ use mcpward_engine::{
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use serde_json::{Value, to_string};
 
-use super::{json, micros, pins, retention};
-use crate::events::Attributes;
+use super::{chain, json, micros, pins, retention};
+use crate::events::entry::{Entry, chain_of};
 
 const TRIM_EVERY: Duration = Duration::from_secs(60);
 
@@ -37,7 +37,8 @@ struct Known {
     /// Keeps the address from being used again.
     server: Arc<Server>,
     key: String,
-    row: Option<i64>,
+    /// With the attributes that it has, which a new policy can change.
+    row: Option<(i64, String)>,
 }
 
 /// The calls of one batch, by sighting, method and target, with the time of the last.
@@ -66,14 +67,14 @@ impl Writer {
         Ok(())
     }
 
-    /// `records` has each event's record, if it has one.
+    /// `entries` has each event's, if it has one. They get their links in the chains.
     pub fn write(
         &mut self,
         policy: &Policy,
         events: &[Event],
-        records: &[Option<Record>],
+        entries: &mut [Option<Entry>],
     ) -> Result<()> {
-        let written = self.try_write(policy, events, records);
+        let written = self.try_write(policy, events, entries);
         // A failure takes the sessions' rows with it.
         self.sessions.retain(|_, known| written.is_ok() && Arc::strong_count(&known.server) > 1);
         written
@@ -83,14 +84,14 @@ impl Writer {
         &mut self,
         policy: &Policy,
         events: &[Event],
-        records: &[Option<Record>],
+        entries: &mut [Option<Entry>],
     ) -> Result<()> {
         let transaction =
             self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let mut insert = transaction
             .prepare_cached("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)")?;
-        let mut tally = Tally::new();
-        for (event, record) in events.iter().zip(records) {
+        let (mut tally, mut heads) = (Tally::new(), chain::heads(&transaction)?);
+        for (event, entry) in events.iter().zip(entries) {
             let time = micros(event.time());
             let address = event.server().map_or(0, |server| Arc::as_ptr(server).addr());
             let mut known = event.server().map(|server| {
@@ -116,9 +117,14 @@ impl Writer {
                 }
                 _ => {}
             }
-            let Some(record) = record else { continue };
-            if let Some(known) = known.as_mut().filter(|known| known.row.is_none()) {
-                known.row = Some(add_session(&transaction, record)?);
+            let Some(entry) = entry else { continue };
+            entry.link(&mut heads[chain_of(entry.record.severity as u8)]);
+            let Entry { record, body, own, shared, .. } = &*entry;
+            if let Some(known) = known
+                .as_mut()
+                .filter(|known| known.row.as_ref().is_none_or(|(_, stored)| stored != shared))
+            {
+                known.row = Some((add_session(&transaction, entry)?, shared.clone()));
             }
             let target = |kind: Kind| record.text(kind.attribute());
             if let Some(method) = record.text("mcp.method.name") {
@@ -132,11 +138,11 @@ impl Writer {
                 time,
                 event.id() as i64,
                 record.severity as u8,
-                known.and_then(|known| known.row),
+                known.and_then(|known| Some(known.row.as_ref()?.0)),
                 target(Kind::Tool),
                 record.name,
-                record.body.is_object().then(|| record.body.to_string()),
-                to_string(&Attributes(&record.attributes[..record.own]))?,
+                record.body.is_object().then_some(body),
+                format!("{{{own}}}"),
             ])?;
         }
         for ((address, method, target), (calls, last)) in tally {
@@ -152,11 +158,13 @@ impl Writer {
                 .execute(params![method, target, calls, last, key])?;
         }
         drop(insert);
+        chain::set_heads(&transaction, &heads)?;
         Ok(transaction.commit()?)
     }
 
-    /// Exchanges pins with other processes, follows the policy, and keeps the size bounded.
-    pub fn keep_up(&mut self, policy: &Arc<Policy>, pins: &Pins, is_last: bool) -> Result<()> {
+    /// Exchanges pins with other processes, follows the policy, and keeps the size bounded. Returns how many
+    /// events were too long in the spool.
+    pub fn keep_up(&mut self, policy: &Arc<Policy>, pins: &Pins, is_last: bool) -> Result<u64> {
         pins::save(&mut self.database, pins)?;
         self.generation = pins::load(&self.database, self.generation, pins)?;
         if let Some(covered) = self
@@ -169,17 +177,17 @@ impl Writer {
         }
         if is_last || self.trimmed.elapsed() >= TRIM_EVERY {
             self.trimmed = Instant::now();
-            retention::trim_if_due(&mut self.database, SystemTime::now())?;
+            return retention::trim_if_due(&mut self.database, SystemTime::now());
         }
-        Ok(())
+        Ok(0)
     }
 }
 
-fn add_session(database: &Connection, record: &Record) -> Result<i64> {
+fn add_session(database: &Connection, Entry { record, shared, .. }: &Entry) -> Result<i64> {
     let uid = record.text("user.id").and_then(|uid| uid.parse::<u32>().ok());
     let [server, user, package, version] =
         ["server_id", "user.name", "package.name", "package.version"].map(|key| record.text(key));
-    let attributes = to_string(&Attributes(&record.attributes[record.own..]))?;
+    let attributes = format!("{{{shared}}}");
     Ok(database
         .prepare_cached("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?)")?
         .insert(params![server, uid, user, package, version, attributes])?)

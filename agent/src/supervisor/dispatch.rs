@@ -17,7 +17,7 @@ use mcpward_common::{
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::{
-    Agent, held::Held, launch_gate, launches::Record, net, probes::Rings, stdio_gate, taps,
+    Agent, held::Held, launch_gate, launches::Record, net, probes::Rings, quota, stdio_gate, taps,
     upkeep::Upkeep, wait_gate,
 };
 use crate::protocol::{GapCause, Receiver, ToSupervisor};
@@ -43,29 +43,34 @@ pub fn is_busy() -> bool {
     Arc::strong_count(&HOLDS_IN_PROGRESS) > 1
 }
 
-/// Handles what a gate holds. For a process, `held` is its pid, and whether it has read something
-/// that was not judged.
+/// Handles what a gate holds of this user's. `otherwise` is for when that cannot be done.
 fn settle(
     agent: &Arc<Agent>,
-    held: Option<(u32, bool)>,
+    uid: u32,
     job: impl FnOnce(&Arc<Agent>) + Send + 'static,
+    otherwise: impl FnOnce(),
 ) {
-    let ticket = HOLDS_IN_PROGRESS.clone();
-    let spawned = spawn(agent, "hold", move |agent| {
-        job(agent);
-        drop(ticket);
+    let busy = HOLDS_IN_PROGRESS.clone();
+    let spawned = quota::HOLDS.take(uid).and_then(|ticket| {
+        spawn(agent, "hold", move |agent| {
+            job(agent);
+            drop((ticket, busy));
+        })
     });
     if let Err(error) = spawned {
-        if let Some(held) = held.and_then(|(pid, is_read)| {
-            Held::new(agent, pid).filter(|_| is_read && agent.gates().enforcing)
-        }) {
-            held.process.signal(rustix::process::Signal::KILL);
-        }
+        otherwise();
         agent.worker.gap(
             GapCause::Supervisor,
             format!("a process or a request could not be judged: {error}"),
             1,
         );
+    }
+}
+
+/// Ends a hold that nobody judges. `is_read` says that the process has read something.
+fn give_up(agent: &Agent, pid: u32, is_read: bool) {
+    if let Some(held) = Held::new(agent, pid).filter(|_| is_read && agent.gates().enforcing) {
+        held.process.signal(rustix::process::Signal::KILL);
     }
 }
 
@@ -84,10 +89,17 @@ pub fn serve_kernel(agent: &Arc<Agent>, mut rings: Rings, sweep: &mpsc::SyncSend
             &mut watched.map(|ring| PollFd::from_borrowed_fd(ring, PollFlags::IN)),
             tick.as_ref(),
         );
+        super::systemd::notify_alive();
+        crate::sys::release_memory();
         let _busy = HOLDS_IN_PROGRESS.clone();
         while let Some(bytes) = rings.withheld.next() {
             if let Ok(withheld) = bytemuck::try_pod_read_unaligned::<Withheld>(&bytes) {
-                settle(agent, None, move |agent| net::send_gate::settle(agent, withheld));
+                settle(
+                    agent,
+                    withheld.origin.uid,
+                    move |agent| net::send_gate::settle(agent, withheld),
+                    || (),
+                );
             }
         }
         rings.log.flush();
@@ -100,7 +112,12 @@ pub fn serve_kernel(agent: &Arc<Agent>, mut rings: Rings, sweep: &mpsc::SyncSend
         while let Some(bytes) = rings.notices.next() {
             opened.extend(bytemuck::try_pod_read_unaligned::<Opened>(&bytes));
             if let Ok(greeting) = bytemuck::try_pod_read_unaligned::<Greeting>(&bytes) {
-                settle(agent, None, move |agent| taps::tls::greeted(agent, &greeting));
+                settle(
+                    agent,
+                    greeting.origin.uid,
+                    move |agent| taps::tls::greeted(agent, &greeting),
+                    || (),
+                );
             }
         }
         while let Some(record) = rings.launches.next().map(|bytes| Record::parse(&bytes)) {
@@ -110,20 +127,34 @@ pub fn serve_kernel(agent: &Arc<Agent>, mut rings: Rings, sweep: &mpsc::SyncSend
                 launches += 1;
             }
             if record.is_held {
-                settle(agent, Some((record.pid, false)), move |agent| {
-                    launch_gate::settle(agent, record)
-                });
+                let pid = record.pid;
+                settle(
+                    agent,
+                    record.uid(),
+                    move |agent| launch_gate::settle(agent, record),
+                    || give_up(agent, pid, false),
+                );
             }
         }
         for opened in opened {
             agent.taps.insert(opened);
             let turn = taps::Turn::after(&mut last_turn);
-            settle(agent, None, move |agent| taps::describe(agent, &opened, turn));
+            settle(
+                agent,
+                opened.uid,
+                move |agent| taps::describe(agent, &opened, turn),
+                || taps::tell(agent, opened.id, None),
+            );
         }
         for hold in holds {
             let is_read = hold.channel.number != 0;
             let gate = if is_read { stdio_gate::settle } else { wait_gate::settle };
-            settle(agent, Some((hold.pid, is_read)), move |agent| gate(agent, &hold));
+            settle(
+                agent,
+                hold.uid,
+                move |agent| gate(agent, &hold),
+                || give_up(agent, hold.pid, is_read),
+            );
         }
         if launches >= SWEEP_AFTER_LAUNCHES {
             launches = 0;
@@ -153,6 +184,7 @@ pub fn keep_house(
 /// Returns when the worker is gone. It never writes to the worker, so the two cannot deadlock.
 pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
     while let Ok(packet) = receiver.receive() {
+        crate::sys::release_memory();
         match packet.message {
             ToSupervisor::Gates(gates) => {
                 if let Err(error) = agent.set_gates(gates) {
@@ -160,8 +192,18 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
                 }
             }
             ToSupervisor::Answer { id, answer } => agent.worker.answered(id, answer),
-            ToSupervisor::Kill { session, server, client } => {
+            ToSupervisor::Narrowed { session, open } => agent.custody.narrow(agent, session, open),
+            ToSupervisor::Denied { connection } => net::note_denial(agent, connection),
+            ToSupervisor::Accepted { serial } => agent.succession.accepted(serial),
+            ToSupervisor::Kill { session, server, client, is_denial } => {
                 if let Some(session) = agent.sessions.get(session) {
+                    session
+                        .chain
+                        .records
+                        .last()
+                        .filter(|_| is_denial)
+                        .into_iter()
+                        .for_each(|record| record.note_denial(agent));
                     session.kill(agent, server, client);
                 } else if client {
                     net::kill_caller(agent, session);
@@ -171,6 +213,7 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
                 if let Some(ended) = agent.sessions.remove(session) {
                     agent.probes.taps.forget_server(ended.reader.pid(), session);
                 }
+                agent.custody.remove(agent, session);
                 agent.taps.end(agent, session);
                 agent.connections.remove(session);
             }
@@ -206,5 +249,4 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
             ToSupervisor::InvalidPolicy(_) | ToSupervisor::Failed(_) => {}
         }
     }
-    agent.worker.abandon_questions();
 }

@@ -27,8 +27,8 @@ pub fn examine() -> Vec<(&'static str, Option<Result<()>>)> {
     let cgroup = is_ready.then(Cgroup::create);
     let made = cgroup.as_ref().and_then(|made| made.as_ref().ok()).cloned();
     let loaded = made.clone().map(|cgroup| {
-        let (probes, ..) = Probes::load(&Scope::Cgroup(cgroup), 0, SMALLEST_RING)?;
-        probes.attach().map(|()| probes)
+        let (probes, ..) = Probes::load(&Scope::Cgroup(cgroup), SMALLEST_RING)?;
+        probes.attach(None).map(|()| probes)
     });
     let uprobes = loaded.as_ref().and_then(|loaded| loaded.as_ref().ok()).map(|probes| {
         let fix = "a return probe kills a process that has a seccomp filter, so the TLS of such processes goes unseen; upgrade to Linux 6.12.14 or 6.14";
@@ -38,6 +38,14 @@ pub fn examine() -> Vec<(&'static str, Option<Result<()>>)> {
         ("cgroup v2", cgroup.map(|made| made.map(drop))),
         ("eBPF gates and taps", loaded.map(|loaded| loaded.map(drop))),
         ("uprobes, to see HTTPS", uprobes),
+        (
+            "a BPF file system, to outlast a crash",
+            is_ready.then(|| {
+                super::probes::pins::Pins::mount()
+                    .map(drop)
+                    .context("allow the agent fsopen(2) and fsmount(2)")
+            }),
+        ),
         ("ptrace, to splice stdio", is_ready.then(trace)),
         ("TCP repair, to take over connections", is_ready.then(repair)),
     ]);

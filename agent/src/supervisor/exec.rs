@@ -52,7 +52,7 @@ pub fn exec(
     let mut command = Command::new(program);
     command.args(args).env_remove(crate::fleet::TOKEN);
     let credentials = account(user, &mut command)?;
-    let policy = options.preflight()?;
+    let policy = options.preflight(false)?;
     let open_files = raise_open_files();
     let signals = Signals::catch()?;
 
@@ -61,7 +61,7 @@ pub fn exec(
     let doomed = cgroup.0.clone();
     let setup = Setup {
         scope: Scope::Cgroup(cgroup.0.clone()),
-        disposable: Some(&cgroup.0.folder),
+        is_daemon: false,
         events_owner: invoking_user().map(|(uid, gid)| (uid.as_raw(), gid.as_raw())),
     };
     let supervisor = Supervisor::start(options, policy, setup, move || {
@@ -110,7 +110,7 @@ pub fn exec(
         cgroup.0.wait_until_empty(GRACE);
     }
     if worker_is_gone.try_recv().is_ok() {
-        bail!("the worker has died, so the command was killed");
+        bail!("no worker could be started, so the command was killed");
     }
     Ok(status)
 }

@@ -30,6 +30,7 @@ pub fn settle(agent: &Agent, mut record: Record) {
     let stderr = process.take(2).ok();
     // Without an answer it runs, and meets the stdio gate if it reads MCP.
     if agent.worker.ask(question, &[], stderr.as_ref().map(AsFd::as_fd)) == Some(Answer::Kill) {
+        chain.records.last().into_iter().for_each(|record| record.note_denial(agent));
         // Its wrappers are left to see it fail, as they would if the file were missing.
         process.signal(rustix::process::Signal::KILL);
     }

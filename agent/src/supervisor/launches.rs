@@ -6,8 +6,9 @@ use std::{
     sync::Mutex,
 };
 
-use mcpward_common::{Inode, Launch as Raw, MAX_PATH, tap::terminated};
-use mcpward_engine::identity::{Identity, Launch, Origin, base_name};
+use mcpward_common::{Inode, Launch as Raw, MAX_PATH, NameHash, tap::terminated};
+use mcpward_engine::identity::{Identity, Launch, Origin, base_name, launchers};
+use serde::{Deserialize, Serialize};
 
 use super::scope::Scope;
 use crate::process::origin::{container_of, origin_of, pod_of};
@@ -22,8 +23,11 @@ const MAX_PER_PROCESS: usize = 32;
 /// How far up a reader's ancestors are followed.
 const MAX_ANCESTORS: usize = 64;
 
-#[derive(Clone)]
+/// The next release reads it during an upgrade.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
+    /// What the probes know this launch by among the denied, or zero.
+    key: u64,
     pub pid: u32,
     parent: u32,
     /// In clock ticks since boot, as `/proc` has it.
@@ -46,6 +50,7 @@ impl Record {
         let words = arguments.split_terminator('\0').map(str::to_owned).collect();
         let is_script = raw.flags & Raw::SCRIPT != 0;
         Some(Self {
+            key: text.iter().fold(NameHash::for_user(raw.uid), |hash, &byte| hash.mix(byte)).0,
             pid: raw.pid,
             parent: raw.parent,
             started: raw.started / (1_000_000_000 / procfs::ticks_per_second()),
@@ -80,6 +85,7 @@ impl Record {
         let is_script =
             words.iter().take(3).position(|word| *word == command).is_some_and(|index| index > 0);
         Some(Self {
+            key: 0,
             pid: process.pid(),
             parent: stat.ppid as u32,
             started: stat.starttime,
@@ -96,6 +102,20 @@ impl Record {
 
     pub fn command(&self) -> &str {
         &self.launch.command
+    }
+
+    pub fn uid(&self) -> u32 {
+        self.launch.uid
+    }
+
+    /// Has the probes refuse it by themselves, should the supervisor be gone. A bare `python` may do
+    /// other things next time.
+    pub fn note_denial(&self, agent: &super::Agent) {
+        let is_vague = self.launch.cut
+            || (self.launch.args.is_empty() && launchers::is_generic(base_name(self.command())));
+        if self.key != 0 && !is_vague {
+            agent.probes.denials.learn(self.uid(), self.key);
+        }
     }
 
     pub fn has_channel(&self) -> bool {
@@ -141,7 +161,7 @@ fn launch(command: String, mut args: Vec<String>, is_script: bool) -> Launch {
 }
 
 /// The launches that share a reader's stdin, from the one that the client made to the reader's own.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Chain {
     /// Never empty.
     pub records: Vec<Record>,
@@ -153,6 +173,15 @@ pub struct Chain {
 impl Chain {
     pub fn head(&self) -> &Record {
         &self.records[0]
+    }
+
+    pub fn reader_process(&self) -> Option<Process> {
+        // A reader that its launch forked has no record of its own.
+        self.records
+            .last()?
+            .process()
+            .or_else(|| self.head().process())
+            .and_then(|_| Process::open(self.reader).ok())
     }
 
     pub fn launches(&self) -> Vec<Launch> {

@@ -1,22 +1,28 @@
 //! The part that runs as root. It parses no message: it shows bytes to the worker and acts on the
 //! answer.
 
+mod custody;
 mod dispatch;
 pub mod doctor;
 pub mod exec;
 mod first_bytes;
+mod guard;
 mod held;
 mod launch_gate;
 mod launches;
+pub mod lift;
 mod net;
 mod older;
 mod preflight;
 mod probes;
+mod quota;
 pub mod run;
 mod scope;
 mod sessions;
 mod splice;
 mod stdio_gate;
+mod succession;
+mod systemd;
 mod taps;
 mod tracee;
 mod upkeep;
@@ -26,26 +32,36 @@ mod worker_link;
 
 use std::{
     os::fd::{AsFd, OwnedFd},
-    path::{Path, PathBuf},
-    process::Child,
-    sync::{Arc, Mutex, mpsc},
+    path::PathBuf,
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use mcpward_engine::policy::Source;
 
 pub use self::taps::canary::main as canary;
 use self::{
-    launches::Launches, probes::Probes, scope::Scope, sessions::Sessions, upkeep::Upkeep,
-    watchdog::Watchdog, worker_link::WorkerLink,
+    custody::Custody,
+    guard::{Address, Guard},
+    launches::Launches,
+    probes::{
+        Probes,
+        pins::{self, Pins},
+    },
+    scope::Scope,
+    sessions::Sessions,
+    succession::Succession,
+    upkeep::Upkeep,
+    watchdog::{Charge, Watchdog},
+    worker_link::WorkerLink,
 };
 use crate::{
     lock,
-    policy_files::{Invalid, Watcher},
-    protocol::{self, Gates, ToSupervisor, ToWorker},
-    state::State,
+    policy_files::Watcher,
+    protocol::{self, Gates, Start, ToWorker},
+    state::{self, State},
     sys,
 };
 
@@ -61,6 +77,8 @@ pub struct Options {
     pub state: State,
     /// The size of the taps' ring, a power of two.
     pub tap_bytes: u32,
+    /// The address for Prometheus.
+    pub metrics: Option<String>,
 }
 
 /// What every job shares.
@@ -73,6 +91,12 @@ struct Agent {
     taps: taps::Taps,
     authority: crate::ca::AuthorityFile,
     worker: WorkerLink,
+    succession: Succession,
+    custody: Custody,
+    store: systemd::Store,
+    /// The taps' ring.
+    pieces: OwnedFd,
+    folder: PathBuf,
     gates: Mutex<Arc<Gates>>,
 }
 
@@ -82,7 +106,11 @@ impl Agent {
     }
 
     fn set_gates(&self, gates: Gates) -> Result<()> {
-        let gates = Arc::new(gates);
+        // The worker may not have heard yet.
+        let gates = Arc::new(Gates {
+            enforcing: gates.enforcing && !state::is_lifted(&self.folder),
+            ..gates
+        });
         *lock(&self.gates) = gates.clone();
         self.probes.configure(&gates)
     }
@@ -96,7 +124,7 @@ struct PolicyFiles {
 
 impl Options {
     /// Reports bad input and missing privilege, before anything is changed.
-    fn preflight(&self) -> Result<PolicyFiles> {
+    fn preflight(&self, is_daemon: bool) -> Result<PolicyFiles> {
         let (watcher, sources) = self.policy.as_deref().map(Watcher::open).transpose()?.unzip();
         let sources = sources.unwrap_or_default();
         if let Err(missing) = preflight::check() {
@@ -104,6 +132,12 @@ impl Options {
             crate::policy_files::compile(&sources, &crate::settings::options(self.observe)?)?;
             return Err(missing);
         }
+        let watcher = watcher
+            .map(|watcher| if is_daemon { watcher.only_roots() } else { Ok(watcher) })
+            .transpose()?;
+        is_daemon
+            .then(|| anyhow::Ok(crate::ownership::check(&self.state.place()?)?))
+            .transpose()?;
         Ok(PolicyFiles { watcher, sources })
     }
 }
@@ -112,22 +146,23 @@ impl Options {
 struct Supervisor {
     agent: Arc<Agent>,
     upkeep: Arc<Mutex<Upkeep>>,
-    worker: Child,
     watchdog: Option<Watchdog>,
+    pins: Option<Pins>,
     /// Readable while the kernel has notices that nobody has taken.
     notices: OwnedFd,
+    /// The probes and the sessions are to be left for the next supervisor.
+    has_successor: bool,
 }
 
 /// What `run` and `exec` differ in.
-struct Setup<'a> {
+struct Setup {
     scope: Scope,
-    /// A cgroup that the agent made.
-    disposable: Option<&'a Path>,
+    is_daemon: bool,
     events_owner: Option<(u32, u32)>,
 }
 
 impl Supervisor {
-    /// Returns once the scope is protected. `worker_gone` is called if the worker ever exits.
+    /// Returns once the scope is protected. `worker_gone` is called if no worker can be had any more.
     fn start(
         options: &Options,
         policy: PolicyFiles,
@@ -135,102 +170,159 @@ impl Supervisor {
         worker_gone: impl FnOnce() + Send + 'static,
     ) -> Result<Self> {
         sys::interrupt_on(tracee::ALARM)?;
-        let (state, is_daemon) = (&options.state, setup.disposable.is_none());
-        let files = [state.open_events(setup.events_owner)?, state.open_known_servers()?];
-        let control = crate::control::listen(&state.folder()?, is_daemon)
-            .context("cannot make the control socket")?;
-        let (link, mut receiver, worker) = WorkerLink::spawn(&state.folder()?.canonicalize()?)
-            .context("cannot start the worker")?;
-        let start = ToWorker::Start {
+        let (state, Setup { scope, is_daemon, events_owner }) = (&options.state, setup);
+        let (mut inherited, store) = if is_daemon {
+            (systemd::inherit(), systemd::Store::start()?)
+        } else {
+            Default::default()
+        };
+        let event_file = state.event_file(events_owner)?;
+        let events = event_file.open()?;
+        let start = Start {
             version: protocol::VERSION,
             observe: options.observe,
             records_content: state.records_content,
             policy: policy.sources,
-            scope: setup.scope.to_string(),
+            scope: scope.to_string(),
             fleet: state.fleet.clone(),
             is_daemon,
+            spool_key: event_file.spool_key(&events),
+            ..Start::default()
         };
-        let descriptors: Vec<_> =
-            files.iter().map(AsFd::as_fd).chain(control.iter().map(AsFd::as_fd)).collect();
-        link.send(&start, &[], &descriptors).context("the worker did not start")?;
-        drop((files, control));
+        let succession = Succession::new(options, start, events.try_clone()?)?;
+        let mut newborn = succession.spawn()?;
 
         // The worker compiles the policy while the kernel verifies the probes.
-        let loaded = Probes::load(&setup.scope, worker.id(), options.tap_bytes);
-        let gates = match receiver.receive().context("the worker did not start")?.message {
-            ToSupervisor::Gates(gates) => gates,
-            ToSupervisor::InvalidPolicy(error) => return Err(Invalid(error).into()),
-            ToSupervisor::Failed(error) => bail!(error),
-            other => bail!("the worker began with {other:?}"),
-        };
-        let (probes, rings, pieces) = loaded?;
-        link.send(&ToWorker::Ring, &[], &[pieces.as_fd()]).context("the worker did not start")?;
-        let notices = rings.notices.as_fd().try_clone_to_owned()?;
-        let watchdog = Watchdog::spawn(probes.watchdog_maps()?, setup.disposable)
-            .context("cannot start the watchdog")?;
+        let loaded = Probes::load(&scope, options.tap_bytes);
+        let (gates, (probes, rings, pieces)) = (newborn.gates()?, loaded?);
+        let pins = is_daemon.then(Pins::mount).and_then(|pins| pins.inspect_err(|error| tracing::warn!("protection will not outlast a crash, since the probes cannot be pinned: {error}")).ok());
         let agent = Arc::new(Agent {
-            scope: setup.scope,
+            scope,
             probes,
             launches: Launches::default(),
             sessions: Sessions::default(),
             connections: Default::default(),
             taps: Default::default(),
-            authority: options.state.authority()?,
-            worker: link,
+            authority: state.authority()?,
+            worker: WorkerLink::default(),
+            succession,
+            custody: Custody::default(),
+            store,
+            pieces,
+            folder: state.folder()?.canonicalize()?,
             gates: Mutex::default(),
         });
-        let supervisor = Self {
+        let mut supervisor = Self {
             agent: agent.clone(),
             upkeep: Arc::default(),
-            worker,
-            watchdog: Some(watchdog),
-            notices,
+            watchdog: None,
+            pins,
+            notices: rings.notices.as_fd().try_clone_to_owned()?,
+            has_successor: false,
         };
-        agent.set_gates(gates).context("cannot configure the launch gate")?;
+        let receiver = agent.succession.install(&agent, newborn, gates)?;
+        let cgroup = if let Scope::Cgroup(cgroup) = &agent.scope {
+            Some(cgroup.folder.clone())
+        } else {
+            None
+        };
+        let (charge, held_pins) = (
+            Charge { probes: agent.probes.address()?, cgroup, is_disposable: !is_daemon },
+            supervisor.pins.as_ref().filter(|_| !agent.store.is_present()),
+        );
+        supervisor.watchdog = Some(
+            Watchdog::spawn(&charge, held_pins.map(|pins| &*pins.0))
+                .context("cannot start the watchdog")?,
+        );
 
-        let (sweep, sweep_now) = mpsc::sync_channel(1);
-        let upkeep = supervisor.upkeep.clone();
+        let ((sweep, sweep_now), upkeep) = (mpsc::sync_channel(1), supervisor.upkeep.clone());
         dispatch::spawn(&agent, "kernel", move |agent| {
             dispatch::serve_kernel(agent, rings, &sweep)
         })?;
         dispatch::spawn(&agent, "upkeep", move |agent| {
             dispatch::keep_house(agent, &upkeep, &sweep_now)
         })?;
+        dispatch::spawn(&agent, "ping", |agent| succession::ping(agent))?;
+        dispatch::spawn(&agent, "lift", |agent| lift::follow(agent))?;
         dispatch::spawn(&agent, "worker", move |agent| {
-            dispatch::serve_worker(agent, receiver);
+            succession::serve(agent, receiver);
             worker_gone();
         })?;
-        if let Some(watcher) = policy.watcher {
-            let agent = agent.clone();
-            watcher.spawn(move |sources| {
-                agent.worker.tell(&ToWorker::Policy(sources.map_err(|error| error.0)))
-            })?;
-        }
-        agent.probes.attach()?;
+        let (reloading, turning) = (agent.clone(), agent.clone());
+        policy
+            .watcher
+            .map(|watcher| {
+                watcher.spawn(move |sources| {
+                    reloading.succession.propose(&reloading, sources.map_err(|error| error.0))
+                })
+            })
+            .transpose()?;
+        event_file.watch(&events, move |file| turning.succession.turn_events(&turning, file))?;
+        let _old_pins = inherited.remove(pins::NAME);
+        agent.custody.inherit(&agent, inherited);
+        agent.custody.hand_all_over(&agent);
+        agent.probes.attach(supervisor.pins.as_ref())?;
         if is_daemon {
-            let (watching, is_watching) = mpsc::channel();
-            dispatch::spawn(&agent, "older", move |agent| older::find(agent, watching))?;
-            // One process on a dead mount must not keep the agent from being ready.
-            let _ = is_watching.recv_timeout(SEARCH);
+            supervisor.take_over()?;
         }
+        sys::release_memory();
         Ok(supervisor)
+    }
+
+    /// From the probes of a daemon that has died, and for the processes that are there already.
+    fn take_over(&self) -> Result<()> {
+        let agent = &self.agent;
+        if let Some(mut orphan) =
+            Guard::find(&agent.folder).filter(|guard| guard.settings().is_orphan != 0)
+        {
+            orphan.release(Duration::ZERO);
+            orphan.disarm();
+            agent.worker.gap(protocol::GapCause::Supervisor, "no agent ran for a while. What its probes refused or admitted meanwhile went unrecorded".into(), 1);
+        }
+        agent
+            .probes
+            .address()?
+            .publish(&agent.folder)
+            .context("cannot write to the state folder")?;
+        agent.store.forget(pins::NAME.into());
+        self.pins.iter().for_each(|pins| agent.store.keep(pins::NAME.into(), pins.0.clone()));
+        let (watching, is_watching) = mpsc::channel();
+        dispatch::spawn(agent, "older", move |agent| older::find(agent, watching))?;
+        // One process on a dead mount must not keep the agent from being ready.
+        let _ = is_watching.recv_timeout(SEARCH);
+        Ok(())
     }
 }
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        lock(&self.upkeep).report_lapses(&self.agent);
-        self.agent.probes.detach();
+        let agent = &self.agent;
+        lock(&self.upkeep).report_lapses(agent);
+        if self.has_successor {
+            agent.probes.abandon();
+        } else {
+            self.pins.iter().for_each(Pins::remove_all);
+            Address::withdraw(&agent.folder);
+        }
+        agent.probes.detach();
         wait_until(SETTLING, || {
-            lock(&self.agent.probes.held).keys().next().is_none()
+            lock(&agent.probes.held).keys().next().is_none()
                 && !net::wait_for(&self.notices, rustix::event::PollFlags::IN, Duration::ZERO)
                 && !dispatch::is_busy()
         });
-        self.agent.worker.tell(&ToWorker::Stop);
-        self.agent.taps.tls.clear();
-        if !wait_until(WORKER_EXIT, || !matches!(self.worker.try_wait(), Ok(None))) {
-            let _ = self.worker.kill();
+        if self.has_successor {
+            agent.custody.freeze();
         }
+        agent.succession.is_stopping.store(true, Relaxed);
+        match agent.worker.present() {
+            Some(worker) => worker.sender.tell(&ToWorker::Stop),
+            None => agent.succession.kill(),
+        }
+        agent.taps.tls.clear();
+        if !wait_until(WORKER_EXIT, || agent.succession.has_exited()) {
+            agent.succession.kill();
+        }
+        agent.store.flush(SETTLING);
         self.watchdog.take().into_iter().for_each(Watchdog::dismiss);
     }
 }

@@ -5,44 +5,47 @@ use std::{path::Path, sync::mpsc};
 use anyhow::{Result, anyhow};
 use nix::sys::signal::{SigSet, Signal as Blockable};
 use rustix::process::Signal;
+use sd_notify::NotifyState;
 
 use super::{
     Options, Setup, Supervisor,
     scope::{Cgroup, Scope},
+    systemd,
 };
 use crate::process::{child::Signals, raise_open_files};
 
 pub fn run(options: &Options, cgroup: Option<&Path>) -> Result<()> {
     let scope = cgroup.map(Cgroup::open).transpose()?.map_or(Scope::Host, Scope::Cgroup);
-    let policy = options.preflight()?;
+    let policy = options.preflight(true)?;
     raise_open_files();
     // A suspended agent would leave every server that starts meanwhile waiting.
     SigSet::from_iter([Blockable::SIGTSTP, Blockable::SIGTTOU]).thread_block()?;
+
+    // Each message says whether another supervisor follows.
     let (stop, stopped) = mpsc::channel();
     let on_signal = stop.clone();
-    Signals::catch()?.spawn(move |caught| {
-        if matches!(caught.signal, Signal::INT | Signal::TERM | Signal::QUIT) {
-            let _ = on_signal.send(Ok(()));
-        }
+    Signals::catch()?.spawn(move |caught| match caught.signal {
+        Signal::INT | Signal::TERM | Signal::QUIT => drop(on_signal.send(Ok(false))),
+        // The unit's `RestartKillSignal`.
+        Signal::USR2 if systemd::is_present() => drop(on_signal.send(Ok(true))),
+        _ => {}
     })?;
-    let worker_gone =
-        move || {
-            drop(stop.send(Err(anyhow!(
-                "the worker has died, which ended the sessions that it relayed"
-            ))))
-        };
-    let supervisor = Supervisor::start(
+    let worker_gone = move || drop(stop.send(Err(anyhow!("no worker could be started"))));
+    let mut supervisor = Supervisor::start(
         options,
         policy,
-        Setup { scope, disposable: None, events_owner: None },
+        Setup { scope, is_daemon: true, events_owner: None },
         worker_gone,
     )?;
-
     let mode = if supervisor.agent.gates().enforcing { "enforcing" } else { "observing" };
     let place = &supervisor.agent.scope;
     crate::cli::say(format_args!(
         "ready: {mode} on {place}; events go to {}",
         options.state.events_place()
     ));
-    stopped.recv()?
+    systemd::notify(NotifyState::Ready);
+
+    let outcome = stopped.recv()?;
+    supervisor.has_successor = systemd::is_present() && !matches!(outcome, Ok(false));
+    outcome.map(drop)
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    io,
     sync::{
         Arc, Mutex,
         atomic::{AtomicU64, Ordering},
@@ -13,7 +14,11 @@ use std::{
 use mcpward_engine::identity::Identity;
 use rustix::process::Signal;
 
-use super::{Agent, launches::Chain};
+use super::{
+    Agent,
+    launches::Chain,
+    quota::{self, Ticket},
+};
 use crate::{
     lock,
     process::Process,
@@ -32,9 +37,12 @@ pub struct Session {
     pub identity: Identity,
 }
 
+/// A tapped session costs too little to need a ticket.
+type Live = (Arc<Session>, Option<Ticket>);
+
 #[derive(Default)]
 pub struct Sessions {
-    live: Mutex<HashMap<SessionId, Arc<Session>>>,
+    live: Mutex<HashMap<SessionId, Live>>,
     next: AtomicU64,
 }
 
@@ -44,22 +52,23 @@ impl Sessions {
         self.next.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub fn insert(&self, session: Session) -> SessionId {
-        let id = self.next_id();
-        self.insert_as(id, session);
-        id
+    pub fn insert(&self, session: Session) -> io::Result<(SessionId, Arc<Session>)> {
+        let (ticket, id, session) =
+            (quota::SESSIONS.take(session.chain.head().uid())?, self.next_id(), Arc::new(session));
+        lock(&self.live).insert(id, (session.clone(), Some(ticket)));
+        Ok((id, session))
     }
 
-    pub fn insert_as(&self, id: SessionId, session: Session) {
-        lock(&self.live).insert(id, Arc::new(session));
+    pub fn insert_tapped(&self, id: SessionId, session: Session) {
+        lock(&self.live).insert(id, (session.into(), None));
     }
 
     pub fn get(&self, id: SessionId) -> Option<Arc<Session>> {
-        lock(&self.live).get(&id).cloned()
+        Some(lock(&self.live).get(&id)?.0.clone())
     }
 
     pub fn remove(&self, id: SessionId) -> Option<Arc<Session>> {
-        lock(&self.live).remove(&id)
+        Some(lock(&self.live).remove(&id)?.0)
     }
 }
 

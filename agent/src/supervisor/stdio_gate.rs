@@ -24,7 +24,7 @@ use super::{
 use crate::{
     lock,
     process::Process,
-    protocol::{Answer, GapCause, Question, ToWorker},
+    protocol::{Answer, GapCause, Question},
 };
 
 pub fn settle(agent: &Agent, hold: &Hold) {
@@ -100,7 +100,8 @@ pub fn settle(agent: &Agent, hold: &Hold) {
             why: why.to_string(),
         };
         let answer = agent.worker.ask(question, &[], reader.take(2).ok().as_ref().map(AsFd::as_fd));
-        if is_broken || answer.map_or(agent.gates().enforcing, |answer| answer == Answer::Kill) {
+        if is_broken || answer.map_or(agent.gates().fails_closed(), |answer| answer == Answer::Kill)
+        {
             chain.kill(&agent.scope, reader);
         }
     }
@@ -108,11 +109,11 @@ pub fn settle(agent: &Agent, hold: &Hold) {
 
 /// The worker gave no answer. What cannot be judged is refused.
 fn unjudged(agent: &Agent, reader: &Process) {
-    let enforcing = agent.gates().enforcing;
-    if enforcing {
+    let refuses = agent.gates().fails_closed();
+    if refuses {
         reader.signal(rustix::process::Signal::KILL);
     }
-    let fate = if enforcing { "killed" } else { "released" };
+    let fate = if refuses { "killed" } else { "released" };
     agent.worker.gap(
         GapCause::Supervisor,
         format!("process {} was {fate} because the worker did not answer in time", reader.pid()),
@@ -176,35 +177,34 @@ fn splice(
         let _ = agent.probes.set_spliced(hold.channel, false);
         Failure::Intact(error)
     })?;
-    let identity = chain.identity();
-    let mut hand_over = || {
+    let (identity, inner) =
+        (chain.identity(), splice.inner[0].try_clone().map_err(Failure::Intact)?);
+    let hand_over = || {
         // A child of the server that inherits the new stdin must not be spliced again.
-        agent.probes.set_spliced(inode_of(&splice.inner[0])?, true).map_err(io::Error::other)?;
+        agent.probes.set_spliced(inode_of(&inner)?, true).map_err(io::Error::other)?;
         agent.launches.note_replacement(recorded, inode_of(&splice.inner[1])?.number);
         splice.commit(reader, tracee)?;
-
         let client = identity
             .client_pid
             .and_then(|pid| Process::open(pid).ok())
             .filter(|client| client.writes_to(stdin));
-        let id = agent.sessions.insert(Session {
+        let (id, session) = agent.sessions.insert(Session {
             reader: Process::open(reader.pid())?,
             client,
             chain: chain.clone(),
-            identity: identity.clone(),
-        });
+            identity,
+        })?;
+        agent
+            .custody
+            .admit(agent, id, &session, splice.outer, consumed, inode_of(&inner)?)
+            .inspect_err(|_| drop(agent.sessions.remove(id)))?;
         agent.probes.taps.follow_server(reader.pid(), id);
-        let stderr = reader.take(2).ok();
-        let descriptors: Vec<_> = splice.outer.iter().chain(&stderr).map(AsFd::as_fd).collect();
-        agent.worker.send(
-            &ToWorker::Session { id, identity: identity.clone(), kin: chain.kin(), tap },
-            consumed,
-            &descriptors,
-        )
+        agent.custody.hand_over(agent, id, tap);
+        Ok(())
     };
     hand_over().map_err(Failure::Broken)?;
     tracing::debug!("spliced process {}", reader.pid());
-    await_first_message(&splice.inner[0]);
+    await_first_message(&inner);
     Ok(())
 }
 

@@ -61,5 +61,6 @@ impl Upkeep {
             agent.launches.forget(channel);
         }
         self.doubted = doubted;
+        agent.probes.recount_channels();
     }
 }

@@ -1,108 +1,113 @@
-//! A tiny process that outlives the supervisor, so that nothing is ever left stopped.
+//! A tiny process that outlives the supervisor, so that nothing is ever left stopped. Without systemd
+//! it also keeps a dead daemon's probes attached, until another agent takes over or they are lifted.
 
 use std::{
     io::{self, Write},
-    path::Path,
-    process::{Child, Stdio},
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    path::PathBuf,
+    process::Child,
     thread,
     time::Duration,
 };
 
-use anyhow::{Context, Result};
-use aya::maps::{Array, HashMap, Map, MapData};
-use mcpward_common::Settings;
-use rustix::{
-    event::{PollFd, PollFlags, Timespec},
-    process::Signal,
-    time::{ClockId, clock_gettime},
-};
+use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use serde::{Deserialize, Serialize};
 
-use super::{scope::Cgroup, worker_link::helper};
-use crate::process::Process;
+use super::{
+    guard::{Address, Guard},
+    scope::Cgroup,
+    worker_link::helper,
+};
+use crate::protocol;
 
 /// A hold this old means that the supervisor is stuck. Its own time limits add up to less.
 const STALE: Duration = Duration::from_secs(30);
 const LOOK_EVERY: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
-/// The kernel closes a dead process's descriptors in no fixed order, so its probes may run a
-/// moment longer than its pipe to us lasts.
+/// A probe that began before the supervisor's end may yet stop its process.
 const PROBES_LINGER: Duration = Duration::from_millis(100);
 
-pub struct Watchdog(Child);
+#[derive(Serialize, Deserialize)]
+pub struct Charge {
+    pub probes: Address,
+    /// The scope, unless that is the whole host.
+    pub cgroup: Option<PathBuf>,
+    /// The agent made the cgroup, which must not outlive it.
+    pub is_disposable: bool,
+}
+
+pub struct Watchdog(Child, UnixStream);
 
 impl Watchdog {
-    /// `cgroup` is one that the agent made, and that must not outlive it.
-    pub fn spawn(maps: [u32; 2], cgroup: Option<&Path>) -> io::Result<Self> {
-        Ok(Self(
-            helper("watchdog")
-                .args(maps.map(|id| id.to_string()))
-                .args(cgroup)
-                .stdin(Stdio::piped())
-                .spawn()?,
-        ))
+    pub fn spawn(charge: &Charge, pins: Option<&OwnedFd>) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let child = helper("watchdog").stdin(OwnedFd::from(theirs)).spawn()?;
+        protocol::split::<_, ()>(ours.try_clone()?)?.0.send(
+            charge,
+            &[],
+            pins.map(std::os::fd::AsFd::as_fd).as_slice(),
+        )?;
+        Ok(Self(child, ours))
     }
 
-    /// Says that the probes are detached, and waits for the last look at what they held.
+    /// Says that the probes hold nothing more, and waits for the last look at what they did.
     pub fn dismiss(mut self) {
-        let _ = self.0.stdin.take().map(|mut pipe| pipe.write_all(b"."));
+        let _ = self.1.write_all(b".");
         let _ = self.0.wait();
     }
 }
 
-pub fn main(held: u32, settings: u32, cgroup: Option<&Path>) -> Result<()> {
+pub fn main() -> Result<()> {
     crate::process::detach(c"mcpward-watch")?;
-    let open = |id| MapData::from_id(id).context("the watchdog cannot open the probes' maps");
-    let mut held: HashMap<_, u32, u64> = Map::HashMap(open(held)?).try_into()?;
-    let settings: Array<_, Settings> = Map::Array(open(settings)?).try_into()?;
-    let enforcing = || settings.get(&0, 0).is_ok_and(|settings| settings.enforcing != 0);
-    let cgroup = cgroup.map(Cgroup::open).transpose()?;
-
     let supervisor = io::stdin();
+    let packet = protocol::split::<(), Charge>(
+        std::os::fd::AsFd::as_fd(&supervisor).try_clone_to_owned()?.into(),
+    )?
+    .1
+    .receive()?;
+    let (charge, pins) = (packet.message, packet.descriptors);
+    let (mut guard, cgroup) =
+        (Guard::open(charge.probes)?, charge.cgroup.as_deref().map(Cgroup::open).transpose()?);
     while rustix::io::retry_on_intr(|| {
         rustix::event::poll(&mut [PollFd::new(&supervisor, PollFlags::IN)], Some(&LOOK_EVERY))
     })? == 0
     {
-        // The agent is still meant to protect, so what it could not judge is refused.
-        let count = settle(&mut held, STALE, if enforcing() { Signal::KILL } else { Signal::CONT });
-        if count > 0 {
+        if let count @ 1.. = guard.release(STALE) {
             tracing::error!(
                 "the supervisor left {count} processes stopped for {STALE:?}; they are stopped no longer"
             );
         }
     }
-    let dismissed = rustix::io::read(&supervisor, &mut [0]) == Ok(1);
-    if !dismissed {
+    let is_dismissed = rustix::io::read(&supervisor, &mut [0]) == Ok(1);
+    if !is_dismissed {
         thread::sleep(PROBES_LINGER);
     }
+    let disposable = cgroup.as_ref().filter(|_| charge.is_disposable);
     // A command that was to run under an enforcing agent does not run without one.
-    if let Some(cgroup) = cgroup.as_ref().filter(|_| enforcing()) {
+    if let Some(cgroup) = disposable.filter(|_| guard.settings().fails_closed()) {
         cgroup.destroy();
     }
-    settle(&mut held, Duration::ZERO, Signal::CONT);
-    if let Some(cgroup) = cgroup {
-        // Whoever reads the command's stderr should not wait for ours.
-        rustix::stdio::dup2_stderr(io::stdout())?;
+    guard.release(Duration::ZERO);
+    let is_needed = |guard: &Guard| {
+        guard.settings().enforcing != 0
+            && cgroup.as_ref().is_none_or(|cgroup| cgroup.folder.exists())
+    };
+    let stays = !is_dismissed && !pins.is_empty() && is_needed(&guard);
+    if stays {
+        tracing::error!(
+            "the supervisor has died. Its probes go on refusing until an agent starts, or `mcpward lift`"
+        );
+    }
+    // Whoever reads the agent's stderr should not wait for ours.
+    rustix::stdio::dup2_stderr(io::stdout())?;
+    crate::process::stop_signals().thread_unblock()?;
+    while stays && is_needed(&guard) {
+        thread::sleep(PROBES_LINGER);
+    }
+    if let Some(cgroup) = disposable {
         cgroup.wait_until_empty(Duration::MAX);
         crate::ca::trust::remove(&cgroup.folder);
         cgroup.destroy();
     }
     Ok(())
-}
-
-/// Signals each process that has been held for at least `age`. Returns how many there were.
-fn settle(held: &mut HashMap<MapData, u32, u64>, age: Duration, signal: Signal) -> usize {
-    let entries: Vec<_> = held.iter().flatten().collect();
-    let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-    let mut count = 0;
-    for (pid, _) in
-        entries.into_iter().filter(|&(_, since)| Duration::from_nanos(since) + age <= now)
-    {
-        let _ = held.remove(&pid);
-        if let Ok(process) = Process::open(pid)
-            && process.stat().is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
-        {
-            process.signal(signal);
-            count += 1;
-        }
-    }
-    count
 }

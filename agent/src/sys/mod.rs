@@ -2,9 +2,13 @@
 
 #![allow(unsafe_code)]
 
+mod mapping;
 pub mod net;
 
+pub use mapping::Mapping;
+
 use std::{
+    cell::Cell,
     ffi::{c_int, c_void},
     fs::File,
     io::{self, Write},
@@ -12,6 +16,7 @@ use std::{
     process::Command,
     ptr,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use bytemuck::Zeroable;
@@ -145,4 +150,25 @@ pub fn signal_thread(process: u32, thread: Pid, signal: Signal) -> io::Result<()
 pub fn register(descriptor: Arc<OwnedFd>, interest: Interest) -> io::Result<AsyncFd<Arc<OwnedFd>>> {
     // SAFETY: the `AsyncFd` owns a share of the descriptor, which so stays open and unchanged.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
+}
+
+/// The descriptors that systemd passed, each with its name. Only the first call gets them.
+pub fn passed_descriptors() -> Vec<(String, OwnedFd)> {
+    static IS_TAKEN: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+    let passed = (!IS_TAKEN.swap(true, std::sync::atomic::Ordering::Relaxed))
+        .then(sd_notify::listen_fds_with_names);
+    // SAFETY: they are open, they were meant for this very process, and nothing else claims them.
+    let own = |(number, name)| (name, unsafe { std::os::fd::FromRawFd::from_raw_fd(number) });
+    passed.into_iter().flatten().flatten().map(own).collect()
+}
+
+/// Gives the kernel back what this thread has freed, at most once a second. The allocator does that
+/// only while it is in use, so an idle process would keep all that it once needed.
+pub fn release_memory() {
+    thread_local!(static LAST: Cell<Option<Instant>> = const { Cell::new(None) });
+    if LAST.get().is_none_or(|last| last.elapsed() >= Duration::from_secs(1)) {
+        LAST.set(Some(Instant::now()));
+        // SAFETY: it touches only memory that was freed, and any thread may call it.
+        unsafe { libmimalloc_sys::mi_collect(true) };
+    }
 }

@@ -1,8 +1,16 @@
 //! What the worker gives up before it reads any traffic.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use landlock::{
+    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus,
+    path_beneath_rules,
+};
 use nix::unistd::User;
 use rustix::process::DumpableBehavior;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
 
 use crate::sys::Credentials;
 
@@ -27,4 +35,90 @@ pub fn drop_privilege() -> Result<()> {
     rustix::thread::set_no_new_privs(true)?;
     // Other processes of the same account must not read the traffic out of our memory.
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+/// What a worker has no use for, and an intruder in it would.
+const FORBIDDEN: &[libc::c_long] = &[
+    libc::SYS_execve,
+    libc::SYS_execveat,
+    libc::SYS_ptrace,
+    libc::SYS_process_vm_readv,
+    libc::SYS_process_vm_writev,
+    libc::SYS_pidfd_getfd,
+    libc::SYS_kill,
+    libc::SYS_pidfd_send_signal,
+    libc::SYS_unshare,
+    libc::SYS_setns,
+    libc::SYS_mount,
+    libc::SYS_umount2,
+    libc::SYS_fsopen,
+    libc::SYS_open_tree,
+    libc::SYS_pivot_root,
+    libc::SYS_chroot,
+    libc::SYS_init_module,
+    libc::SYS_finit_module,
+    libc::SYS_kexec_load,
+    libc::SYS_perf_event_open,
+    libc::SYS_userfaultfd,
+    libc::SYS_io_uring_setup,
+    libc::SYS_keyctl,
+    libc::SYS_add_key,
+    libc::SYS_request_key,
+    libc::SYS_open_by_handle_at,
+    libc::SYS_personality,
+    libc::SYS_splice,
+    libc::SYS_vmsplice,
+];
+/// For names, certificates, users and the processes that it watches.
+const READABLE: [&str; 9] =
+    ["/etc", "/usr", "/lib", "/lib64", "/nix/store", "/proc", "/run", "/sys", "/dev/urandom"];
+
+/// Call this before any thread starts. Returns the means that the kernel has.
+pub fn confine() -> Vec<String> {
+    let means = [("landlock", restrict_files()), ("seccomp", filter_calls())];
+    let name = |(name, outcome): (&str, Result<()>)| {
+        outcome
+            .inspect_err(|error| tracing::debug!("the worker runs without {name}: {error}"))
+            .ok()
+            .map(|()| name.into())
+    };
+    means.into_iter().filter_map(name).collect()
+}
+
+/// The files that it has open stay as they are.
+fn restrict_files() -> Result<()> {
+    let named = ["SSL_CERT_FILE", "SSL_CERT_DIR"]
+        .iter()
+        .filter_map(std::env::var_os)
+        .flat_map(|paths| std::env::split_paths(&paths).collect::<Vec<_>>());
+    let readable = READABLE.map(Into::into).into_iter().chain(named);
+    let ruleset = Ruleset::default().handle_access(AccessFs::from_all(ABI::V3))?.create()?;
+    let status = ruleset
+        .add_rules(path_beneath_rules(readable, AccessFs::ReadFile | AccessFs::ReadDir))?
+        .restrict_self()?;
+    ensure!(status.ruleset != RulesetStatus::NotEnforced, "the kernel lacks it");
+    Ok(())
+}
+
+fn filter_calls() -> Result<()> {
+    const BPF_OBJ_GET_INFO_BY_FD: u64 = 15;
+    let unless = |index, allowed: &[u64]| {
+        let differs =
+            |&value| SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, value);
+        anyhow::Ok(vec![SeccompRule::new(allowed.iter().map(differs).collect::<Result<_, _>>()?)?])
+    };
+    let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK]
+        .map(|family| family as u64);
+    let partly = [
+        (libc::SYS_bpf, unless(0, &[BPF_OBJ_GET_INFO_BY_FD])?),
+        (libc::SYS_socket, unless(0, &families)?),
+    ];
+    let rules = FORBIDDEN.iter().map(|&call| (call, Vec::new())).chain(partly).collect();
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::EPERM as u32),
+        std::env::consts::ARCH.try_into()?,
+    )?;
+    Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)
 }

@@ -38,6 +38,7 @@ struct Written {
     local: Vec<Source>,
     fleet: Vec<Source>,
     appeals: Option<Arc<Appeals>>,
+    is_lifted: bool,
 }
 
 /// Each relay holds a receiver of these for as long as it runs.
@@ -139,11 +140,36 @@ impl Hub {
         self.rewrite(|written| (written.fleet, written.appeals) = (fleet, Some(appeals.into())))
     }
 
+    /// Returns whether that is news.
+    pub fn lift(self: &Arc<Self>, is_lifted: bool) -> bool {
+        self.is_lifted() != is_lifted
+            && self.rewrite(|written| written.is_lifted = is_lifted).is_ok()
+    }
+
+    pub fn is_lifted(&self) -> bool {
+        lock(&self.written).is_lifted
+    }
+
+    /// The same on any host that has the same files in force.
+    pub fn digest(&self) -> String {
+        let written = lock(&self.written);
+        let texts = written
+            .fleet
+            .iter()
+            .chain(&written.local)
+            .map(|source| mcpward_engine::fleet::digest(&source.text));
+        mcpward_engine::fleet::digest(texts.collect::<String>())[..12].into()
+    }
+
     fn rewrite(self: &Arc<Self>, change: impl FnOnce(&mut Written)) -> Result<(), String> {
         let mut written = lock(&self.written);
         let mut next = written.clone();
         change(&mut next);
-        let options = Options { appeals: next.appeals.clone(), ..self.options.clone() };
+        let options = Options {
+            appeals: next.appeals.clone(),
+            observe: self.options.observe || next.is_lifted,
+            ..self.options.clone()
+        };
         // The fleet's come first, since the first binding that fits a caller counts.
         let policy = Arc::new(
             policy_files::compile(&[&next.fleet[..], &next.local].concat(), &options)

@@ -2,6 +2,7 @@
 
 pub mod approvals;
 mod confinement;
+mod gauges;
 pub mod http;
 pub mod hub;
 mod known_servers;
@@ -61,7 +62,7 @@ pub fn main(state: &Path) -> Result<()> {
     let (supervisor, mut receiver) =
         protocol::split(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))?;
     let supervisor = Arc::new(supervisor);
-    let (worker, _recording) = match start::start(state, supervisor.clone(), receiver.receive()?) {
+    let (worker, recording) = match start::start(state, supervisor.clone(), receiver.receive()?) {
         Ok(started) => started,
         Err(error) => {
             let failure = if error.is::<Invalid>() {
@@ -78,30 +79,39 @@ pub fn main(state: &Path) -> Result<()> {
     let reloading = worker.clone();
     thread::Builder::new()
         .name("policy".into())
-        .spawn(move || changes.into_iter().for_each(|sources| reloading.reload(sources)))?;
+        .spawn(move || changes.into_iter().for_each(|change| reloading.change(change)))?;
 
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().thread_name("relay").enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .thread_name("relay")
+        .on_thread_park(crate::sys::release_memory)
+        .enable_all()
+        .build()?;
     let entered = runtime.enter();
     loop {
+        crate::sys::release_memory();
         let Ok(Packet { message, bytes, mut descriptors }) = receiver.receive() else {
             worker.hub.events.gap(
                 "supervisor",
-                "the supervisor died, so protection has ended".into(),
+                "the supervisor died, so nothing is judged or recorded until the next one starts"
+                    .into(),
                 1,
             );
             break;
         };
         match message {
-            ToWorker::Stop | ToWorker::Start { .. } => break,
-            ToWorker::Policy(sources) => reload.send(sources)?,
+            ToWorker::Stop | ToWorker::Start(_) => break,
+            ToWorker::EventFile => {
+                *lock(&recording.0.next_file) = descriptors.pop().map(Into::into)
+            }
+            change @ (ToWorker::Policy { .. } | ToWorker::Lift(_)) => reload.send(change)?,
             ToWorker::Ask { id, question } => {
                 drop(tokio::spawn(worker.clone().answer(id, question, bytes, descriptors.pop())))
             }
-            ToWorker::Session { id, identity, kin, tap } => {
-                let (splice, worker) = (spliced::Splice { id, identity, kin, tap }, worker.clone());
+            ToWorker::Session { id, identity, kin, tap, open, is_resumed } => {
+                let (splice, worker) =
+                    (spliced::Splice { id, identity, kin, tap, open, is_resumed }, worker.clone());
                 tokio::spawn(async move {
-                    if let Err(error) = splice.relay(worker.clone(), bytes, descriptors).await {
+                    if let Err(error) = splice.relay(worker.clone(), descriptors).await {
                         worker.hub.events.gap(
                             "worker",
                             format!("a session was cut, because it could not be relayed: {error}"),
@@ -151,11 +161,13 @@ pub fn main(state: &Path) -> Result<()> {
             ToWorker::ReaderWantsMore { session } => {
                 worker.sessions.tell(session, News::ReaderWantsMore)
             }
-            ToWorker::Gap { cause: GapCause::Kernel, description, count } => {
-                worker.hub.events.gap("kernel", description, count)
-            }
-            ToWorker::Gap { cause: GapCause::Supervisor, description, count } => {
-                worker.hub.events.gap("supervisor", description, count)
+            ToWorker::Gap { cause, description, count } => {
+                let cause = match cause {
+                    GapCause::Kernel => "kernel",
+                    GapCause::Supervisor => "supervisor",
+                    GapCause::Worker => "worker",
+                };
+                worker.hub.events.gap(cause, description, count)
             }
         }
     }
@@ -168,9 +180,30 @@ pub fn main(state: &Path) -> Result<()> {
 }
 
 impl Worker {
-    fn reload(&self, sources: Result<Vec<Source>, String>) {
+    fn change(&self, change: ToWorker) {
+        match change {
+            ToWorker::Policy { serial, sources } => self.reload(serial, sources),
+            ToWorker::Lift(is_lifted) if self.hub.lift(is_lifted) => {
+                self.publish_gates();
+                tracing::warn!("enforcement is {}", if is_lifted { "lifted" } else { "back" });
+                if is_lifted {
+                    self.hub.events.gap(
+                        "supervisor",
+                        "enforcement was lifted, by `mcpward lift`".into(),
+                        1,
+                    );
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn reload(&self, serial: u64, sources: Result<Vec<Source>, String>) {
         let files = sources.iter().flatten().map(|source| source.path.clone()).collect();
-        let error = self.hub.reload(sources, || self.publish_gates());
+        let error = self.hub.reload(sources, || {
+            self.supervisor.tell(&ToSupervisor::Accepted { serial });
+            self.publish_gates()
+        });
         let mut status = lock(&self.status);
         if error.is_none() {
             status.policy_files = files;
@@ -191,6 +224,7 @@ impl Worker {
         };
         Status {
             mode,
+            is_lifted: self.hub.is_lifted(),
             fleet: self.fleet.as_ref().map(|fleet| fleet.standing()),
             policy_error: status.policy_error.map(shown),
             ..status
@@ -218,6 +252,9 @@ impl Worker {
         let discovered = self.web.discovered.hosts(&policy);
         self.supervisor.tell(&ToSupervisor::Gates(Gates {
             enforcing: policy.enforces(),
+            fails_open: policy.fails_open(),
+            serial: policy.serial(),
+            denied: watch.denied.clone(),
             resolves: policy.resolves(),
             has_discovered: !discovered.is_empty(),
             listed: watch.listed.clone(),

@@ -116,11 +116,17 @@ impl Relayed {
         });
     }
 
+    /// A connection rule denies its destination.
+    pub fn note_denial(&self) {
+        self.worker.supervisor.tell(&ToSupervisor::Denied { connection: self.id });
+    }
+
     pub fn kill_caller(&self) {
         self.worker.supervisor.tell(&ToSupervisor::Kill {
             session: self.id,
             server: false,
             client: true,
+            is_denial: false,
         });
     }
 

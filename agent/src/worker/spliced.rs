@@ -36,6 +36,10 @@ impl Sessions {
         let _ = lock(&self.inboxes).get(&id).map(|inbox| inbox.send(news));
     }
 
+    pub fn count(&self) -> usize {
+        lock(&self.inboxes).len()
+    }
+
     fn recorder(&self, id: SessionId) -> SessionId {
         lock(&self.recorders).get(&id).copied().unwrap_or(id)
     }
@@ -51,16 +55,13 @@ pub struct Splice {
     pub kin: Kin,
     /// The tap that watched the channel until now.
     pub tap: Option<SessionId>,
+    pub open: [bool; 4],
+    pub is_resumed: bool,
 }
 
 impl Splice {
-    pub async fn relay(
-        self,
-        worker: Arc<Worker>,
-        first: Vec<u8>,
-        descriptors: Vec<OwnedFd>,
-    ) -> io::Result<()> {
-        let Self { id, identity, kin, tap } = self;
+    pub async fn relay(self, worker: Arc<Worker>, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+        let Self { id, identity, kin, tap, open, is_resumed } = self;
         let (inbox, news) = mpsc::unbounded_channel();
         lock(&worker.sessions.inboxes).insert(id, inbox);
         let keeper = Spliced { worker: worker.clone(), id, kin };
@@ -68,25 +69,26 @@ impl Splice {
         let mut next = || {
             descriptors.next().ok_or_else(|| io::Error::other("the worker is out of descriptors"))
         };
+        let (journal, mut end) = (next()?, |side: usize| open[side].then(&mut next).transpose());
         let ends = Ends {
-            from_client: next()?,
-            to_client: next()?,
-            to_server: next()?,
-            from_server: next()?,
+            from_client: end(0)?,
+            to_client: end(1)?,
+            to_server: end(2)?,
+            from_server: end(3)?,
             stderr: next().ok(),
         };
         let handover =
             tap.and_then(|tap| tokio::task::block_in_place(|| worker.taps.hand_over(tap)));
-        let mut relay = Relay::new(
-            worker.hub.clone(),
-            worker.hub.session(identity),
-            ends,
-            &first,
-            keeper,
-            news,
-        )?;
+        let mut relay =
+            Relay::new(worker.hub.clone(), worker.hub.session(identity), ends, keeper, news)?;
         handover.into_iter().for_each(|handover| relay.take_over(handover));
-        drop(first);
+        if let doubtful @ 1.. = relay.keep_journal(journal, is_resumed).await? {
+            worker.hub.events.gap(
+                "worker",
+                "messages were in doubt after a restart. Whoever waited on one got an error".into(),
+                doubtful,
+            );
+        }
         relay.run().await;
         Ok(())
     }
@@ -104,7 +106,12 @@ impl Keeper for Spliced {
             session: self.id,
             server: end.server,
             client: end.client,
+            is_denial: end.is_denial,
         });
+    }
+
+    fn narrowed(&mut self, open: [bool; 4]) {
+        self.worker.supervisor.tell(&ToSupervisor::Narrowed { session: self.id, open });
     }
 
     fn identify(&mut self) {

@@ -7,20 +7,24 @@ use std::{
     time::SystemTime,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rusqlite::Connection;
 use serde_json::Value;
 
-use super::{Worker, approvals, confinement, http, hub::Hub, known_servers::KnownServers};
+use super::{
+    Worker, approvals, confinement, gauges::Gauges, http, hub::Hub, known_servers::KnownServers,
+};
 use crate::{
     control::{self, Request, Status},
     events::{Keeping, Trail},
-    fleet, lock, policy_files,
-    protocol::{self, Packet, Sender, ToSupervisor, ToWorker},
+    fleet::{self, Need},
+    lock, metrics, policy_files,
+    protocol::{self, Packet, Sender, Start, ToSupervisor, ToWorker},
     resolvers::Resolver,
     settings,
     state::Recording,
     store,
+    sys::Mapping,
 };
 
 pub fn start(
@@ -29,25 +33,29 @@ pub fn start(
     start: Packet<ToWorker>,
 ) -> Result<(Arc<Worker>, Recording)> {
     let mut descriptors = start.descriptors.into_iter();
-    let (
-        ToWorker::Start {
-            version: protocol::VERSION,
-            observe,
-            records_content,
-            policy: sources,
-            scope,
-            is_daemon,
-            fleet,
-        },
-        Some(events),
-        Some(known),
-    ) = (start.message, descriptors.next(), descriptors.next())
+    let (ToWorker::Start(start), [Some(events), Some(known), Some(ledger)]) =
+        (start.message, std::array::from_fn(|_| descriptors.next()))
     else {
-        bail!("the supervisor speaks another version of the protocol");
+        bail!("the supervisor did not begin with the start")
     };
+    let Start {
+        version,
+        observe,
+        is_lifted,
+        records_content,
+        policy: sources,
+        scope,
+        is_daemon,
+        fleet,
+        spool_key,
+        has_metrics,
+        restarts,
+    } = *start;
+    ensure!(version == protocol::VERSION, "the supervisor speaks another version of the protocol");
     // `SSL_CERT_FILE` may be readable by root alone, as the database is.
     let trust = http::Trust::load()?;
-    let (writing, reading, desk) = (store::open(state)?, store::open(state)?, store::open(state)?);
+    let (writing, reading, desk) =
+        ([store::open(state)?, store::open(state)?], store::open(state)?, store::open(state)?);
     let resolver = Resolver::from_environment()?;
     let member = fleet.map(|settings| fleet::Member::open(settings, state)).transpose()?;
     confinement::drop_privilege().context("the worker cannot give up its privilege")?;
@@ -63,13 +71,22 @@ pub fn start(
         policy_error: None,
         records_content,
         fleet: None,
+        is_lifted,
+        worker_restarts: restarts,
+        confinement: confinement::confine(),
     };
     let options = settings::options(observe)?;
     let policy = Arc::new(policy_files::compile(&sources, &options)?);
     let trail = Trail::start(
         File::from(events),
         Some(writing),
-        Keeping { policy: policy.clone(), records_content, is_daemon },
+        Keeping {
+            policy: policy.clone(),
+            records_content,
+            is_daemon,
+            spool_key,
+            ledger: Some(Mapping::new(ledger, 0..size_of::<u64>())?),
+        },
     )?;
     let known =
         KnownServers::load(File::from(known)).context("cannot read the file of known servers")?;
@@ -81,8 +98,22 @@ pub fn start(
         approvals::Desk::guarded(desk),
         resolver.map(Resolver::start).transpose()?,
     );
+    hub.lift(is_lifted);
     let worker = Arc::new(Worker {
-        fleet: member.map(|member| member.join(&hub, is_daemon)).transpose()?,
+        fleet: member
+            .map(|member| {
+                member.join(
+                    &hub,
+                    if restarts > 0 {
+                        Need::Haste
+                    } else if is_daemon {
+                        Need::Answer
+                    } else {
+                        Need::Policy
+                    },
+                )
+            })
+            .transpose()?,
         web: http::Web::new(hub.clone(), trust),
         hub,
         requests: Default::default(),
@@ -94,7 +125,15 @@ pub fn start(
     });
     worker.web.discovered.recall(&store::query::sightings(&reading, None)?);
     worker.publish_gates();
-    let (asked, spreading, reading) = (worker.clone(), worker.clone(), Mutex::new(reading));
+    let (asked, spreading, reading) =
+        (worker.clone(), worker.clone(), Arc::new(Mutex::new(reading)));
+    let gauges =
+        Gauges { worker: worker.clone(), reading: reading.clone(), spool: trail.spool.clone() };
+    has_metrics
+        .then(|| descriptors.next())
+        .flatten()
+        .map(|listener| metrics::serve(listener.into(), gauges.into()))
+        .transpose()?;
     let following = worker
         .fleet
         .clone()

@@ -151,6 +151,8 @@ pub enum Recognition {
 pub struct Watch {
     /// Base names to hold, whatever their stdin and stdout are.
     pub listed: Vec<String>,
+    /// Those of them that are denied whatever their arguments, and whoever runs them.
+    pub denied: Vec<String>,
     /// Hold package runners, and commands that have answered before.
     pub known_servers: bool,
     /// A rule names a digest, which is to be taken before the program can change its files.

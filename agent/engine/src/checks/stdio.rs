@@ -88,6 +88,11 @@ impl Check for Stdio {
         watch.digests |= self.exceptions.iter().chain(&self.denied).any(Matcher::names_a_digest);
         for Matcher { entry, .. } in self.denied.iter().filter(|matcher| matcher.names_a_program())
         {
+            let is_bare = entry.args.is_none()
+                && [&entry.package, &entry.sha256, &entry.user].iter().all(|key| key.is_none());
+            watch
+                .denied
+                .extend(entry.command.clone().filter(|command| is_bare && !command.contains('/')));
             match &entry.command {
                 Some(command) => watch.listed.push(base_name(command).to_owned()),
                 None if entry.package.is_some() => watch.listed.extend(launchers::all_names()),

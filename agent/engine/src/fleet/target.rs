@@ -32,6 +32,12 @@ impl Target {
         Self { key: text.clone(), text }
     }
 
+    /// A name that seems to end in a version would be read back as another.
+    fn package(name: &str) -> Option<Self> {
+        (!name.is_empty() && Package::split_version(name) == (name, None))
+            .then(|| Self::named("package", name))
+    }
+
     fn line<'a>(kind: &str, first: &'a str, rest: &'a [String]) -> Option<Self> {
         Some(Self::named(
             kind,
@@ -44,8 +50,10 @@ impl Target {
             return Some(Self::at(remote.url.clone()));
         }
         let own = || profile.identity.chain.iter().filter(|launch| !launch.behind_wrapper);
-        if let Some(package) = own().find_map(launchers::package) {
-            return Some(Self::named("package", &package.name));
+        if let Some(target) =
+            own().find_map(launchers::package).and_then(|package| Self::package(&package.name))
+        {
+            return Some(target);
         }
         let reader = own().next_back()?;
         // An interpreter's digest would stand for all that it can run.
@@ -71,7 +79,7 @@ impl Target {
         let (kind, name) = text.trim().split_once(':').unwrap_or_default();
         let found = match (&*kind.to_ascii_lowercase(), name.trim()) {
             (_, "") => None,
-            ("package", name) => Some(Self::named("package", Package::split_version(name).0)),
+            ("package", name) => Self::package(Package::split_version(name).0),
             (kind @ ("sha256" | "command"), line) => shlex::split(line).and_then(|words| {
                 let (first, rest) = words.split_first()?;
                 Self::line(
@@ -181,6 +189,7 @@ mod tests {
         assert_eq!(parse("http://localhost:81/a").id(), parse("http://127.0.0.1:81").id());
         assert_ne!(parse("https://ex.com"), parse("https://ex.com:8443"));
         assert_eq!(parse("Package: @a/b@1.0").entry(), json!({"package": "@a/b"}));
+        assert!(["package:a:b:1", "package::1"].map(Target::parse).iter().all(Result::is_err));
         assert!(Target::parse("ex.com").is_err() && parse("https://*.ex.com").is_wild());
     }
 

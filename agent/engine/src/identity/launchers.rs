@@ -62,7 +62,11 @@ pub fn is_generic(name: &str) -> bool {
 
 /// Whether the system's own program of this name can be no MCP server, whatever it reads.
 pub fn is_text_filter(name: &str) -> bool {
-    TEXT_FILTERS.split(' ').any(|filter| filter == name)
+    text_filters().any(|filter| filter == name)
+}
+
+pub fn text_filters() -> impl Iterator<Item = &'static str> {
+    TEXT_FILTERS.split(' ')
 }
 
 fn is_interpreter(name: &str) -> bool {

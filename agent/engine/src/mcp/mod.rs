@@ -9,7 +9,9 @@ mod sniff;
 
 pub use framing::{Frame, Framer, MAX_MESSAGE_BYTES};
 pub(crate) use refusal::codes;
-pub use session::{Activity, Consent, End, Forward, Hold, Reply, Ruling, Session, Ticket, Verdict};
+pub use session::{
+    Activity, Consent, End, Forward, Hold, Memory, Reply, Ruling, Session, Ticket, Verdict,
+};
 pub(crate) use session::{Cancellations, Notes, ToolNotes};
 pub use sniff::{Sniff, sniff};
 pub(crate) use sniff::{bare, opens_like_a_message, sniff_document};

@@ -84,6 +84,8 @@ pub(super) enum Expect {
 pub(super) struct InFlight {
     requests: HashMap<Id, Expect>,
     tool_calls: usize,
+    /// Some are from before the session was resumed, and not in the table.
+    pub has_unknown: bool,
 }
 
 impl InFlight {
@@ -101,13 +103,20 @@ impl InFlight {
             .filter_map(|expect| if let Expect::Call(call) = expect { Some(call) } else { None })
     }
 
+    pub fn held_ids(&self) -> impl Iterator<Item = &Id> {
+        self.requests
+            .iter()
+            .filter(|(_, expect)| matches!(expect, Expect::Held(_)))
+            .map(|(id, _)| id)
+    }
+
     pub fn held(&mut self, id: &Id) -> Option<&mut Held> {
         if let Expect::Held(held) = self.requests.get_mut(id)? { Some(held) } else { None }
     }
 
     /// Whether what the server says now may be a tool's output.
     pub fn has_tool_call(&self) -> bool {
-        self.tool_calls > 0
+        self.tool_calls > 0 || self.has_unknown
     }
 
     /// Returns the request that had this id before.

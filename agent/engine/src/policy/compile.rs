@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     Approvals, OnViolation, Options, Policy, PolicyError, Rule, Source,
-    file::{CheckedEntry, ContentRules, DenyList, McpRules, Mode, Switches},
+    file::{CheckedEntry, ContentRules, DenyList, McpRules, Mode, OnFailure, Switches},
     network::Hosts,
     people::People,
 };
@@ -32,6 +32,7 @@ pub(super) struct Compiler {
     pub(super) scans: bool,
     /// Some file may enforce.
     may_enforce: bool,
+    on_failure: Vec<OnFailure>,
     /// The file has the posture `block_all`.
     pub(super) blocks_all: bool,
     pub(super) hosts: Hosts,
@@ -71,6 +72,7 @@ impl Compiler {
             mode: Mode::Shadow,
             scans: false,
             may_enforce: false,
+            on_failure: Vec::new(),
             blocks_all: false,
             hosts: Hosts::default(),
         }
@@ -86,6 +88,7 @@ impl Compiler {
         self.mode =
             if self.options.observe { Mode::Shadow } else { file.mode.unwrap_or(Mode::Enforce) };
         self.may_enforce |= self.mode == Mode::Enforce;
+        self.on_failure.extend(file.on_failure);
         self.people(&file, paths).map_err(|error| source.error(None, error))?;
         self.blocks_all = false;
         self.shadow(&file).map_err(|error| source.error(None, error))?;
@@ -146,7 +149,11 @@ impl Compiler {
         for rule in &self.rules {
             // A launch that cannot be denied is not held. Its digest and its host still count.
             let (listed, known_servers) = (watch.listed.len(), watch.known_servers);
+            let denied = watch.denied.len();
             rule.check.watch(&mut watch);
+            if !rule.enforced || !self.people.is_empty() {
+                watch.denied.truncate(denied);
+            }
             if !rule.enforced {
                 watch.listed.truncate(listed);
                 watch.known_servers = known_servers;
@@ -158,6 +165,9 @@ impl Compiler {
             rules: self.rules.into(),
             enforces,
             blocks,
+            fails_open: !blocks
+                || (self.on_failure.contains(&OnFailure::Open)
+                    && !self.on_failure.contains(&OnFailure::Closed)),
             has_roles: self.has_roles,
             scans: self.scans,
             has_call_rules: self.has_call_rules,

@@ -72,6 +72,16 @@ words! {
     }
 }
 
+words! {
+    /// What a new, unknown server gets while an enforcing agent is down.
+    pub(crate) enum OnFailure {
+        /// It is refused.
+        Closed = "closed",
+        /// It runs unjudged.
+        Open = "open",
+    }
+}
+
 /// A section's own switches. Where one is absent, that of the nearest section round it applies.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Switches {
@@ -200,6 +210,7 @@ mcp_section! {
         policy_version: Option<Label>,
         schema_version: Option<Label>,
         pub mode: Option<Mode>,
+        pub on_failure: Option<OnFailure>,
         pub mcp: Option<Mcp>,
         pub tls: Option<Tls>,
         pub pinning: Option<Pinning>,

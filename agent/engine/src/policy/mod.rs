@@ -85,6 +85,7 @@ pub struct Policy {
     rules: Arc<[Rule]>,
     enforces: bool,
     blocks: bool,
+    fails_open: bool,
     has_roles: bool,
     has_call_rules: bool,
     scans: bool,
@@ -197,6 +198,16 @@ impl Policy {
         self.blocks
     }
 
+    /// Whether what cannot be judged while the agent is down may pass.
+    pub fn fails_open(&self) -> bool {
+        self.fails_open
+    }
+
+    /// Differs between two policies that could judge differently.
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
     /// What the files ask for that will not happen.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
@@ -266,6 +277,9 @@ impl Policy {
         }
         if !self.watch.every_host {
             text += "HTTPS to a host that the policy does not name is seen only where the client uses OpenSSL.\n";
+        }
+        if self.blocks && self.fails_open {
+            text += "While the agent is down, servers that it does not know run unjudged.\n";
         }
         text + if self.blocks {
             "Messages that are malformed, ambiguous or over a limit are blocked too.\n"

@@ -94,6 +94,7 @@ impl Door {
             "mcpward-fleet: ready: listening on {}://{address}",
             if self.tls.is_some() { "https" } else { "http" }
         );
+        let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
         tokio::select! {
             () = self.accept(listener, super::router(fleet)) => {}
             _ = terminate.recv() => {}

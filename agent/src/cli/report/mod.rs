@@ -9,6 +9,7 @@ pub mod replay;
 pub mod servers;
 pub mod status;
 pub mod suggest;
+pub mod verify;
 pub mod why;
 
 use std::{

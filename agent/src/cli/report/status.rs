@@ -114,6 +114,26 @@ fn words(report: &Report) -> String {
                     agent.policy_files.join(", ")
                 },
             ),
+            (
+                "Lifted",
+                if agent.is_lifted {
+                    "nothing is enforced until `mcpward lift --undo`".into()
+                } else {
+                    String::new()
+                },
+            ),
+            (
+                "Worker",
+                format!(
+                    "under {}; restarts: {}",
+                    if agent.confinement.is_empty() {
+                        "no sandbox".into()
+                    } else {
+                        agent.confinement.join(" and ")
+                    },
+                    agent.worker_restarts
+                ),
+            ),
             ("Fleet", agent.fleet.as_ref().map(ToString::to_string).unwrap_or_default()),
             ("Policy error", agent.policy_error.clone().unwrap_or_default()),
             (

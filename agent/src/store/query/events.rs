@@ -111,27 +111,30 @@ pub fn page(database: &Connection, viewer: Option<u32>, filter: &Filter) -> Resu
             json::<Value>(row, 0)
         })
         .optional()?;
-    let mut select = database.prepare(
-        "SELECT time, severity, coalesce(body, json_quote(name)), events.attributes, sessions.attributes
-         FROM events LEFT JOIN sessions ON sessions.id = session WHERE sequence = ?",
-    )?;
-    let read = |row: &Row| {
-        let (severity, mut attributes): (u8, Map<String, Value>) = (row.get(1)?, json(row, 3)?);
-        attributes.extend(json::<Option<Map<_, _>>>(row, 4)?.into_iter().flatten());
-        Ok(json!({
-            "time": humantime::format_rfc3339_micros(store::time(row.get(0)?)).to_string(),
-            "body": json::<Value>(row, 2)?,
-            "severity_number": severity,
-            "severity_text": Severity::of(severity).text(),
-            "attributes": attributes,
-            "scope": {"name": crate::events::SCOPE},
-            "resource": resource,
-        }))
-    };
+    let mut select = database.prepare(&format!("SELECT {COLUMNS} FROM events LEFT JOIN sessions ON sessions.id = session WHERE sequence = ?"))?;
+    let read = |row: &Row| read(row, &resource);
     let events = found
         .iter()
         .map(|sequence| select.query_one([sequence], read))
         .collect::<Result<_, _>>()?;
     let end = found.last().copied().filter(|_| has_more).unwrap_or(newest.max(filter.after));
     Ok(Page { events, end, has_more, is_cut })
+}
+
+pub const COLUMNS: &str =
+    "time, severity, coalesce(body, json_quote(name)), events.attributes, sessions.attributes";
+
+/// From a row that begins with [`COLUMNS`] to the event as its line has it.
+pub fn read(row: &Row, resource: &Option<Value>) -> rusqlite::Result<Value> {
+    let (severity, mut attributes): (u8, Map<String, Value>) = (row.get(1)?, json(row, 3)?);
+    attributes.extend(json::<Option<Map<_, _>>>(row, 4)?.into_iter().flatten());
+    Ok(json!({
+        "time": humantime::format_rfc3339_micros(store::time(row.get(0)?)).to_string(),
+        "body": json::<Value>(row, 2)?,
+        "severity_number": severity,
+        "severity_text": Severity::of(severity).text(),
+        "attributes": attributes,
+        "scope": {"name": crate::events::SCOPE},
+        "resource": resource,
+    }))
 }

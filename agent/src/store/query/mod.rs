@@ -64,3 +64,11 @@ pub fn sightings(database: &Connection, viewer: Option<u32>) -> Result<Vec<Sight
     };
     Ok(select.query_map([viewer], read)?.collect::<Result<_, _>>()?)
 }
+
+pub fn servers_with(
+    database: &Connection,
+    coverage: mcpward_engine::inventory::State,
+) -> Result<i64> {
+    let sql = "SELECT count(DISTINCT server) FROM sightings WHERE coverage ->> 'coverage' = ?";
+    Ok(database.prepare_cached(sql)?.query_one([coverage.word()], |row| row.get(0))?)
+}

@@ -22,7 +22,10 @@ pub use self::{
     route::caller,
     send_gate::{find, push},
 };
-use super::Agent;
+use super::{
+    Agent,
+    quota::{self, Ticket},
+};
 use crate::{
     lock,
     protocol::{Favour, SessionId, ToWorker},
@@ -31,17 +34,21 @@ use crate::{
 /// The worker names a connection, and never an address or a process.
 #[derive(Default)]
 pub struct Connections {
-    routes: Mutex<HashMap<SessionId, Arc<Route>>>,
+    routes: Mutex<HashMap<SessionId, (Arc<Route>, Ticket)>>,
     relays: Relays,
 }
 
 impl Connections {
     fn get(&self, id: SessionId) -> Option<Arc<Route>> {
-        lock(&self.routes).get(&id).cloned()
+        Some(lock(&self.routes).get(&id)?.0.clone())
     }
 
     pub fn has_caller(&self, pid: u32) -> bool {
-        lock(&self.routes).values().any(|route| route.origin.pid == pid)
+        lock(&self.routes).values().any(|(route, _)| route.origin.pid == pid)
+    }
+
+    pub fn clear(&self) {
+        lock(&self.routes).clear();
     }
 
     pub fn remove(&self, id: SessionId) {
@@ -59,7 +66,7 @@ fn hand_over(
     first: &[u8],
 ) -> io::Result<()> {
     super::taps::tls::probe_relayed(agent, &route.origin, first);
-    let id = agent.sessions.next_id();
+    let (id, ticket) = (agent.sessions.next_id(), quota::CONNECTIONS.take(route.origin.uid)?);
     let message = ToWorker::Connection {
         id,
         caller: route.identity(),
@@ -69,10 +76,16 @@ fn hand_over(
     };
     let stderr = route.stderr();
     tracing::debug!("relaying process {} to {}", route.origin.pid, route.destination());
-    lock(&agent.connections.routes).insert(id, Arc::new(route));
+    let route = Arc::new(route);
     let descriptors: Vec<_> =
         [client.as_fd()].into_iter().chain(server.iter().chain(&stderr).map(AsFd::as_fd)).collect();
-    agent.worker.send(&message, first, &descriptors)
+    // Each time, since a worker's end clears the table.
+    let enter =
+        || drop(lock(&agent.connections.routes).insert(id, (route.clone(), ticket.clone())));
+    agent
+        .worker
+        .send_after(enter, &message, first, &descriptors)
+        .inspect_err(|_| agent.connections.remove(id))
 }
 
 pub fn grant(agent: &Agent, id: u64, connection: SessionId, favour: Favour) {
@@ -108,6 +121,13 @@ pub fn grant(agent: &Agent, id: u64, connection: SessionId, favour: Favour) {
 pub fn learn(agent: &Arc<Agent>, connection: SessionId) {
     if let Some(route) = agent.connections.get(connection) {
         Relays::learn(agent, &route);
+    }
+}
+
+/// Has the probes refuse the same by themselves, should the supervisor be gone.
+pub fn note_denial(agent: &Agent, connection: SessionId) {
+    if let Some(route) = agent.connections.get(connection) {
+        agent.probes.denials.learn(route.origin.uid, route.origin.denial_key());
     }
 }
 

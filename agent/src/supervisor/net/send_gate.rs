@@ -100,7 +100,7 @@ fn try_settle(
         why: why.to_string(),
     };
     let answer = agent.worker.ask(question, &[], route.stderr().as_ref().map(AsFd::as_fd));
-    if is_cut || answer.map_or(agent.gates().enforcing, |answer| answer == Answer::Kill) {
+    if is_cut || answer.map_or(agent.gates().fails_closed(), |answer| answer == Answer::Kill) {
         Ok(rustix::net::connect_unspec(&socket)?)
     } else {
         release(origin, stage::RELEASED)

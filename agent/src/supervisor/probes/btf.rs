@@ -3,6 +3,8 @@
 //! aya parses BTF but keeps the members private. The format is in the kernel's
 //! Documentation/bpf/btf.rst.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result};
 use mcpward_common::Offsets;
 
@@ -110,18 +112,37 @@ impl<'a> Types<'a> {
 
     /// The byte offset of a member, which may be inside anonymous structs and unions.
     fn member(&self, start: usize, name: &str) -> Option<u32> {
-        let (_, count) = self
-            .kind_and_count(start)
-            .filter(|(kind, _)| matches!(*kind, KIND_STRUCT | KIND_UNION))?;
-        (0..count).map(|index| start + 12 + 12 * index).find_map(|position| {
-            let offset = (word(self.records, position + 8)? & 0xff_ffff) / 8;
-            if self.is_named(position, name) {
-                return Some(offset);
+        let (mut unread, mut seen) = (vec![(start, 0u32)], HashSet::from([start]));
+        while let Some((start, base)) = unread.pop() {
+            let Some((KIND_STRUCT | KIND_UNION, count)) = self.kind_and_count(start) else {
+                continue;
+            };
+            for position in (0..count).map(|index| start + 12 + 12 * index) {
+                let offset = base + (word(self.records, position + 8)? & 0xff_ffff) / 8;
+                if self.is_named(position, name) {
+                    return Some(offset);
+                }
+                let inner = word(self.records, position + 4)?
+                    .checked_sub(1)
+                    .filter(|_| self.is_named(position, ""));
+                let inner = inner.and_then(|inner| self.starts.get(inner as usize).copied());
+                unread
+                    .extend(inner.filter(|&inner| seen.insert(inner)).map(|inner| (inner, offset)));
             }
-            let inner = word(self.records, position + 4)?
-                .checked_sub(1)
-                .filter(|_| self.is_named(position, ""))?;
-            Some(offset + self.member(*self.starts.get(inner as usize)?, name)?)
-        })
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_struct_that_contains_itself_is_an_error() {
+        let header = [0x0001_eb9f, 24, 0, 24, 24, 13];
+        let records = [1, super::KIND_STRUCT << 24 | 1, 8, 0, 1, 0];
+        let words = header.into_iter().chain(records).flat_map(u32::to_ne_bytes);
+        let error =
+            super::offsets(&words.chain(*b"\0task_struct\0").collect::<Vec<_>>()).err().unwrap();
+        assert!(error.to_string().contains("no `files`"), "{error}");
     }
 }

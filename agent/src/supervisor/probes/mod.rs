@@ -2,13 +2,18 @@
 
 mod btf;
 mod network;
+mod orphan;
+pub mod pins;
 mod taps;
 
 use std::{
     collections::HashMap as Table,
     fs::{self, File},
     os::fd::{AsFd, OwnedFd},
-    sync::Mutex,
+    sync::{
+        Mutex,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use anyhow::{Context, Result, bail};
@@ -17,20 +22,23 @@ use aya::{
     maps::{
         Array, CgroupArray, HashMap, IterableMap, Map, MapData, MapError, PerCpuArray, RingBuf,
     },
-    programs::BtfTracePoint,
+    programs::{BtfTracePoint, links::FdLink},
 };
 use aya_log::EbpfLogger;
-use mcpward_common::{Channel, Inode, NameHash, Settings, lapse, suspect};
+use mcpward_common::{Channel, Inode, NameHash, Settings, Share, lapse, suspect};
 
-use self::{network::Network, taps::TapMaps};
-use super::scope::Scope;
+use self::{network::Network, pins::Pins, taps::TapMaps};
+use super::{guard::Address, scope::Scope};
 use crate::{lock, protocol::Gates};
 
 /// Built from agent-ebpf by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../probes.o");
 
-const PROGRAMS: [(&str, &str); 2] =
-    [("on_syscall_exit", "sys_exit"), ("on_exec", "sched_process_exec")];
+const PROGRAMS: [(&str, &str); 3] = [
+    ("on_exit", "sched_process_exit"),
+    ("on_syscall_exit", "sys_exit"),
+    ("on_exec", "sched_process_exec"),
+];
 const BPF_NOEXIST: u64 = 1;
 
 pub struct Probes {
@@ -44,7 +52,11 @@ pub struct Probes {
     pub taps: TapMaps,
     /// The scope, or the root of the hierarchy.
     pub cgroup: File,
-    worker: u32,
+    pub denials: orphan::Denials,
+    shares: Mutex<Array<MapData, Share>>,
+    links: Mutex<Vec<FdLink>>,
+    /// Its pid.
+    pub worker: AtomicU32,
 }
 
 pub struct Rings {
@@ -61,7 +73,7 @@ fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Resul
 
 impl Probes {
     /// Loads the programs. They do nothing until [`Self::attach`]. The descriptor is the taps' ring.
-    pub fn load(scope: &Scope, worker: u32, tap_bytes: u32) -> Result<(Self, Rings, OwnedFd)> {
+    pub fn load(scope: &Scope, tap_bytes: u32) -> Result<(Self, Rings, OwnedFd)> {
         const BTF: &str = "/sys/kernel/btf/vmlinux";
         let raw = fs::read(BTF).with_context(|| format!("cannot read {BTF}; the kernel needs CONFIG_DEBUG_INFO_BTF, and /sys must be mounted"))?;
         let offsets = btf::offsets(&raw)?;
@@ -114,30 +126,55 @@ impl Probes {
             network: Network::take(&mut ebpf)?,
             taps: TapMaps::take(&mut ebpf)?,
             cgroup,
-            worker,
+            worker: 0.into(),
+            denials: orphan::Denials::take(&mut ebpf)?,
+            shares: Mutex::new(take(&mut ebpf, "SHARES")?),
+            links: Mutex::default(),
             programs: Mutex::new(Some(ebpf)),
         };
         Ok((probes, rings, pieces))
     }
 
-    pub fn attach(&self) -> Result<()> {
+    /// With `pins`, they stay attached for as long as that lasts.
+    pub fn attach(&self, pins: Option<&Pins>) -> Result<()> {
         let mut programs = lock(&self.programs);
         let ebpf = programs.as_mut().context("the probes were unloaded")?;
+        let keep = |name: &str, link| {
+            lock(&self.links).push(match pins {
+                Some(pins) => pins.add(name, link)?,
+                None => link,
+            });
+            Ok(())
+        };
         for (name, tracepoint) in PROGRAMS {
-            program(ebpf, name)?
+            let program = program(ebpf, name)?;
+            let link = program
                 .attach()
                 .with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?;
+            keep(name, program.take_link(link)?.into())?;
         }
-        network::attach(ebpf, &self.cgroup)
+        network::attach(ebpf, &self.cgroup, keep)
     }
 
     pub fn detach(&self) {
+        lock(&self.links).clear();
         lock(&self.programs).take();
     }
 
-    /// The ids by which the watchdog opens `HELD` and `SETTINGS`.
-    pub fn watchdog_maps(&self) -> Result<[u32; 2]> {
-        Ok([lock(&self.held).map().info()?.id(), lock(&self.settings).map().info()?.id()])
+    /// From now on the probes act as if we were dead.
+    pub fn abandon(&self) {
+        let mut settings = lock(&self.settings);
+        let _ = settings
+            .get(&0, 0)
+            .and_then(|old| settings.set(0, Settings { is_orphan: 1, has_tapped: 0, ..old }, 0));
+    }
+
+    pub fn address(&self) -> Result<Address> {
+        Ok(Address {
+            held: lock(&self.held).map().info()?.id(),
+            settings: lock(&self.settings).map().info()?.id(),
+            supervisor: std::process::id(),
+        })
     }
 
     pub fn configure(&self, gates: &Gates) -> Result<()> {
@@ -151,14 +188,20 @@ impl Probes {
         .into_iter()
         .flatten()
         .collect();
+        self.denials.follow(gates);
+        let mut present = lock(&self.settings);
+        let old = present.get(&0, 0)?;
         let settings = Settings {
+            supervisor: std::process::id(),
+            is_orphan: old.is_orphan,
+            fails_open: gates.fails_open.into(),
             enforcing: gates.enforcing.into(),
             hold_every_channel: gates.digests.into(),
             tls: self.network.name_hosts(gates),
-            worker: self.worker,
-            has_tapped: lock(&self.settings).get(&0, 0)?.has_tapped | u32::from(!gates.enforcing),
+            worker: self.worker.load(Ordering::Relaxed),
+            has_tapped: old.has_tapped | u32::from(!gates.enforcing),
         };
-        lock(&self.settings).set(0, settings, 0)?;
+        present.set(0, settings, 0)?;
         let mut suspects = lock(&self.suspects);
         let stale: Vec<_> =
             suspects.keys().flatten().filter(|hash| !wanted.contains_key(hash)).collect();
@@ -187,7 +230,7 @@ impl Probes {
     pub fn note_filter(&self, stdin: Inode, pid: u32) {
         let mut channels = lock(&self.channels);
         if let Ok(channel) = channels.get(&stdin, 0) {
-            let _ = channels.insert(stdin, Channel { filter: pid.into(), ..channel }, 0);
+            let _ = channels.insert(stdin, Channel { filter: pid, ..channel }, 0);
         }
     }
 
@@ -200,8 +243,12 @@ impl Probes {
 
     pub fn set_spliced(&self, stdin: Inode, spliced: bool) -> Result<(), MapError> {
         let mut channels = lock(&self.channels);
-        let stdout = channels.get(&stdin, 0).unwrap_or_default().stdout;
-        channels.insert(stdin, Channel { spliced: spliced.into(), stdout, ..Channel::default() }, 0)
+        let Channel { stdout, uid, .. } = channels.get(&stdin, 0).unwrap_or_default();
+        channels.insert(
+            stdin,
+            Channel { spliced: spliced.into(), stdout, uid, ..Channel::default() },
+            0,
+        )
     }
 
     pub fn is_spliced(&self, stdin: Inode) -> bool {
@@ -210,6 +257,12 @@ impl Probes {
 
     pub fn channels(&self) -> Vec<Inode> {
         lock(&self.channels).keys().flatten().collect()
+    }
+
+    pub fn recount_channels(&self) {
+        let uids: Vec<_> =
+            lock(&self.channels).iter().flatten().map(|(_, channel)| channel.uid).collect();
+        orphan::recount(&mut lock(&self.shares), uids.into_iter());
     }
 
     pub fn forget(&self, stdin: Inode) {

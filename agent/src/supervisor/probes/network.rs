@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use aya::{
     Ebpf,
     maps::{HashMap, MapData, SkStorage},
-    programs::{CgroupAttachMode, CgroupSkbAttachType, Program},
+    programs::{CgroupAttachMode, CgroupSkbAttachType, Program, links::FdLink},
 };
 use mcpward_common::{
     flow::{Arrival, Endpoint, Flow, Origin},
@@ -41,19 +41,35 @@ pub fn load(ebpf: &mut Ebpf) -> Result<()> {
     Ok(())
 }
 
-pub fn attach(ebpf: &mut Ebpf, cgroup: &File) -> Result<()> {
+pub fn attach(
+    ebpf: &mut Ebpf,
+    cgroup: &File,
+    keep: impl Fn(&str, FdLink) -> Result<()>,
+) -> Result<()> {
     // A link takes no flags, and always runs beside the cgroup's other programs.
     let mode = CgroupAttachMode::Single;
     for (name, program) in ebpf.programs_mut() {
-        let attached = match program {
-            Program::CgroupSkb(program) => {
-                program.attach(cgroup, CgroupSkbAttachType::Egress, mode).map(drop)
-            }
-            Program::CgroupSockAddr(program) => program.attach(cgroup, mode).map(drop),
-            Program::CgroupSock(program) => program.attach(cgroup, mode).map(drop),
-            _ => continue,
+        let mut attach = || {
+            anyhow::Ok(Some(match program {
+                Program::CgroupSkb(program) => program
+                    .attach(cgroup, CgroupSkbAttachType::Egress, mode)
+                    .and_then(|link| program.take_link(link))?
+                    .try_into()?,
+                Program::CgroupSockAddr(program) => program
+                    .attach(cgroup, mode)
+                    .and_then(|link| program.take_link(link))?
+                    .try_into()?,
+                Program::CgroupSock(program) => program
+                    .attach(cgroup, mode)
+                    .and_then(|link| program.take_link(link))?
+                    .try_into()?,
+                _ => return Ok(None),
+            }))
         };
-        attached.with_context(|| format!("cannot attach the probe {name} to the cgroup"))?;
+        attach()
+            .with_context(|| format!("cannot attach the probe {name} to the cgroup"))?
+            .map(|link| keep(name, link))
+            .transpose()?;
     }
     Ok(())
 }

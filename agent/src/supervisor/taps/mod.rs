@@ -52,6 +52,15 @@ impl Taps {
         lock(&self.live).get(&id).map(|opened| opened.pid)
     }
 
+    /// Each starts anew with its stream's next message.
+    pub fn end_all(&self, agent: &Agent) {
+        let ids: Vec<_> = lock(&self.live).keys().copied().collect();
+        for id in ids {
+            self.end(agent, id);
+            agent.sessions.remove(id);
+        }
+    }
+
     pub fn end(&self, agent: &Agent, id: SessionId) {
         if let Some(opened) = lock(&self.live).remove(&id) {
             agent.probes.taps.end(&opened);
@@ -68,10 +77,18 @@ pub fn describe(agent: &Arc<Agent>, opened: &Opened, turn: Turn) {
             web(agent, opened)
         }
     };
+    tell(agent, opened.id, tapped);
+}
+
+/// `None` ends the tap.
+pub fn tell(agent: &Agent, id: SessionId, tapped: Option<Tapped>) {
     if tapped.is_none() {
-        agent.taps.end(agent, opened.id);
+        agent.taps.end(agent, id);
     }
-    agent.worker.tell(&ToWorker::Tapped { id: opened.id, tapped });
+    // It may have ended with the last worker.
+    agent
+        .worker
+        .tell(&ToWorker::Tapped { id, tapped: tapped.filter(|_| agent.taps.pid(id).is_some()) });
 }
 
 fn stdio(agent: &Agent, opened: &Opened, turn: Turn) -> Option<Tapped> {
@@ -106,7 +123,7 @@ fn stdio(agent: &Agent, opened: &Opened, turn: Turn) -> Option<Tapped> {
     identity.chain = chain.launches();
     let kin = chain.kin();
     if let Some(reader) = reader {
-        agent.sessions.insert_as(
+        agent.sessions.insert_tapped(
             opened.id,
             Session { reader, client: None, chain, identity: identity.clone() },
         );

@@ -94,6 +94,11 @@ impl Conversation {
     pub fn learning<T>(&self, work: impl FnOnce(&mut Session, &Policy, SystemTime) -> T) -> T {
         self.with(|session, policy, now| {
             let result = work(session, policy, now);
+            self.hub
+                .events
+                .metrics
+                .judging
+                .observe(now.elapsed().unwrap_or_default().as_secs_f64());
             self.parent.iter().for_each(|parent| lock(&parent.session).learn_from(session));
             result
         })

@@ -166,6 +166,11 @@ impl Pending {
         conduit.carry_out(end);
         let (replaced, errors, ticket) = match ruling {
             Ruling::Answer(reply) => {
+                conduit
+                    .relayed()
+                    .filter(|_| conversation.with(|session, policy, _| session.is_denied(policy)))
+                    .into_iter()
+                    .for_each(|relayed| relayed.note_denial());
                 start.discard().await;
                 return Judged::Answered(refuse(&conversation, reply).await);
             }

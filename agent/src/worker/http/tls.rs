@@ -83,6 +83,7 @@ pub async fn open(
         })
         .await
     {
+        conduit.relayed().into_iter().for_each(|relayed| relayed.note_denial());
         client.write_all(&DENIED).await?;
         return Ok(None);
     }

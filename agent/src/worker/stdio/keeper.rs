@@ -14,6 +14,8 @@ pub trait Keeper {
     /// Asks for the digests of the server's files.
     fn identify(&mut self);
 
+    /// Only these of its [`super::Ends`] are still open.
+    fn narrowed(&mut self, _open: [bool; 4]) {}
     /// Asks whether the reader has gone back to waiting for input.
     fn watch_reader(&mut self) {}
 

@@ -3,6 +3,7 @@
 mod holds;
 mod keeper;
 mod ports;
+mod resumption;
 
 use std::{
     future::poll_fn,
@@ -24,10 +25,13 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-pub use self::keeper::{Keeper, News};
 use self::{
     holds::{Holds, Update},
     ports::{Sink, Source},
+};
+pub use self::{
+    keeper::{Keeper, News},
+    ports::socket,
 };
 use super::{
     approvals::Step,
@@ -50,11 +54,12 @@ const WATCH_EVERY: Duration = Duration::from_millis(1100);
 const LAST_NEWS: Duration = Duration::from_millis(10);
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// One that is absent has been closed.
 pub struct Ends {
-    pub from_client: OwnedFd,
-    pub to_client: OwnedFd,
-    pub to_server: OwnedFd,
-    pub from_server: OwnedFd,
+    pub from_client: Option<OwnedFd>,
+    pub to_client: Option<OwnedFd>,
+    pub to_server: Option<OwnedFd>,
+    pub from_server: Option<OwnedFd>,
     pub stderr: Option<OwnedFd>,
 }
 
@@ -90,6 +95,7 @@ struct Probation {
 }
 
 /// What the server's identity is made of.
+#[derive(Clone)]
 struct Kinship {
     own: Identity,
     /// The session that wraps this one, and that records the conversation.
@@ -117,23 +123,28 @@ pub struct Relay<K> {
     awaits_identity: bool,
     is_mid_line: [bool; 2],
     has_opened: bool,
+    /// Which of the ends the keeper takes to be open.
+    open: [bool; 4],
+    notebook: Option<resumption::Notebook>,
+    /// Counts the changes to what the notebook holds, apart from the session's own.
+    changes: usize,
+    /// When its journal may give back space.
+    shrinks: Option<Instant>,
 }
 
 impl<K: Keeper> Relay<K> {
-    /// `first` is what was already taken from the client's stream.
     pub fn new(
         hub: Arc<Hub>,
         session: Session,
         ends: Ends,
-        first: &[u8],
         keeper: K,
         news: mpsc::UnboundedReceiver<News>,
     ) -> io::Result<Self> {
-        let duplex = |a, b| ports::socket(a).is_some_and(|inode| Some(inode) == ports::socket(b));
+        let inode = |end: &Option<OwnedFd>| end.as_ref().and_then(socket);
+        let duplex = |a, b| inode(a).is_some() && inode(a) == inode(b);
         let client_duplex = duplex(&ends.from_client, &ends.to_client);
         let server_duplex = duplex(&ends.from_server, &ends.to_server);
-        let mut from_client = Source::new(ends.from_client)?;
-        from_client.framer.push(first);
+
         Ok(Self {
             orders: hub.subscribe(),
             policy: hub.policy(),
@@ -149,7 +160,7 @@ impl<K: Keeper> Relay<K> {
             session,
             keeper,
             news,
-            from_client,
+            from_client: Source::new(ends.from_client)?,
             from_server: Source::new(ends.from_server)?,
             to_client: Sink::new(ends.to_client, client_duplex),
             to_server: Sink::new(ends.to_server, server_duplex),
@@ -157,12 +168,17 @@ impl<K: Keeper> Relay<K> {
             probation: None,
             holds: Holds::new(),
             has_opened: false,
+            open: [true; 4],
+            notebook: None,
+            changes: 0,
+            shrinks: None,
         })
     }
 
     pub fn take_over(&mut self, Handover { session, is_mid_line }: Handover) {
         self.kinship.own = session.server().identity().clone();
         (self.session, self.is_mid_line, self.phase) = (session, is_mid_line, Phase::Judging);
+        self.changes += 1;
     }
 
     pub async fn run(mut self) {
@@ -172,10 +188,12 @@ impl<K: Keeper> Relay<K> {
             self.awaits_identity = true;
             self.keeper.identify();
         }
+        self.write_notes();
         self.adopt_policy().await;
         loop {
             self.pump(Peer::Server).await;
             self.pump(Peer::Client).await;
+            self.settle_journal();
             self.pass_on_closures();
             if self.to_client.is_closed() && self.to_server.is_closed() {
                 break;
@@ -183,6 +201,8 @@ impl<K: Keeper> Relay<K> {
             if stopping || self.from_client.framer.is_done() {
                 self.holds.give_up();
             }
+            let is_swollen = self.tapes().any(|tape| tape.is_swollen());
+            self.shrinks = is_swollen.then(|| Instant::now() + resumption::SHRINK_AFTER);
             let deadline = self.deadline(stopping);
             tokio::select! {
                 biased;
@@ -224,15 +244,17 @@ impl<K: Keeper> Relay<K> {
             (_, probation) => probation
                 .as_ref()
                 .filter(|_| self.session.is_waiting(&self.policy))
-                .map(|probation| probation.next_watch),
+                .map(|probation| probation.next_watch)
+                .or(self.shrinks),
         }
     }
 
     /// Returns whether the session goes on.
     fn on_deadline(&mut self) -> bool {
         let now = Instant::now();
-        match &mut self.probation {
+        match self.probation.as_mut().filter(|_| self.session.is_waiting(&self.policy)) {
             _ if matches!(self.phase, Phase::Lingering(_)) => return false,
+            None => self.tapes().for_each(|tape| tape.shrink()),
             Some(probation) if now < probation.ends => {
                 probation.next_watch = now + WATCH_EVERY;
                 self.keeper.watch_reader();
@@ -258,6 +280,7 @@ impl<K: Keeper> Relay<K> {
     }
 
     async fn take_update(&mut self, (step, hold, frame): Update) {
+        self.changes += usize::from(!matches!(step, Step::Progress(_)));
         match step {
             // A client that does not read needs no more of these.
             Step::Progress(_)
@@ -279,6 +302,7 @@ impl<K: Keeper> Relay<K> {
         identity.wrap(if outer.is_some() { own } else { inner });
         outer.iter().for_each(|_| self.keeper.identified(own));
         self.session.identify(identity, SystemTime::now());
+        self.changes += 1;
     }
 
     async fn await_identity(&mut self) {
@@ -343,10 +367,13 @@ impl<K: Keeper> Relay<K> {
             Peer::Server => (&mut self.from_server, &mut self.to_client),
         };
         match if from == Peer::Client { source.framer.sniff() } else { Sniff::Other } {
-            Sniff::Mcp => self.phase = Phase::Opening,
+            Sniff::Mcp => {
+                (self.phase, self.changes) = (Phase::Opening, self.changes + 1);
+                self.write_notes();
+            }
             Sniff::Undecided => {}
             Sniff::Other => {
-                sink.push(source.framer.take_all());
+                sink.push(source.take_all());
                 sink.flush();
             }
         }
@@ -355,10 +382,10 @@ impl<K: Keeper> Relay<K> {
 
     fn next_frame(&mut self, from: Peer) -> Option<Frame> {
         match (from, &self.probation) {
-            (Peer::Server, _) => self.from_server.framer.next_frame(),
+            (Peer::Server, _) => self.from_server.next_frame(),
             (Peer::Client, Some(_)) if self.session.is_waiting(&self.policy) => None,
             (Peer::Client, Some(_)) => self.probation.take().map(|probation| probation.frame),
-            (Peer::Client, None) => self.from_client.framer.next_frame(),
+            (Peer::Client, None) => self.from_client.next_frame(),
         }
     }
 
@@ -376,18 +403,20 @@ impl<K: Keeper> Relay<K> {
         if from == Peer::Client {
             self.prepare_caller(&frame).await;
         }
-        let was_proven = self.session.is_proven();
+        let (was_proven, began) = (self.session.is_proven(), std::time::Instant::now());
         let mut judge = || self.session.judge(&self.policy, from, &frame, SystemTime::now());
         let mut verdict = if frame.bytes().len() > super::HEAVY_BYTES {
             tokio::task::block_in_place(judge)
         } else {
             judge()
         };
+        self.hub.events.metrics.judging.observe(began.elapsed().as_secs_f64());
         if !was_proven && self.session.is_proven() {
             self.keeper.proven(self.session.server());
         }
         if let Some(hold) = verdict.hold.take() {
             self.holds.add(self.hub.clone(), *hold, frame.clone());
+            self.changes += 1;
         }
         let onward = match std::mem::take(&mut verdict.forward) {
             Forward::Original => frame.bytes().clone(),
@@ -461,7 +490,7 @@ impl<K: Keeper> Relay<K> {
     async fn await_server_exit(&mut self) {
         while !self.from_server.framer.is_done() {
             poll_fn(|context| self.from_server.poll_fill(context)).await;
-            while self.from_server.framer.next_frame().is_some() {}
+            while self.from_server.next_frame().is_some() {}
         }
     }
 
@@ -492,6 +521,15 @@ impl<K: Keeper> Relay<K> {
         }
         if self.to_client.is_closed() || lingering {
             self.from_server.close();
+        }
+        let open = [
+            self.from_client.is_open(),
+            !self.to_client.is_closed(),
+            !self.to_server.is_closed(),
+            self.from_server.is_open(),
+        ];
+        if std::mem::replace(&mut self.open, open) != open {
+            self.keeper.narrowed(open);
         }
     }
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
-use mcpward_engine::mcp::Framer;
+use mcpward_engine::mcp::{Frame, Framer};
 use rustix::{
     fs::FileType,
     io::Errno,
@@ -19,13 +19,13 @@ use rustix::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
-use crate::sys;
+use crate::{journal::Tape, sys};
 
 const READ_BYTES: usize = 256 * 1024;
 const WRITE_PARTS: usize = 64;
 
 thread_local! {
-    /// Shared, so that an idle session owns no buffer.
+    /// For sessions without a journal. Shared, so that an idle one owns no buffer.
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]);
 }
 
@@ -43,13 +43,49 @@ pub struct Source {
     /// until it first runs dry.
     ran_dry: bool,
     pub framer: Framer,
+    /// It has all that the framer has, and what was taken from there and is not settled yet.
+    tape: Option<Tape>,
 }
 
 impl Source {
-    pub fn new(descriptor: OwnedFd) -> io::Result<Self> {
-        let is_socket = socket(&descriptor).is_some();
-        let descriptor = Some(sys::register(Arc::new(descriptor), Interest::READABLE)?);
-        Ok(Self { descriptor, is_socket, ran_dry: false, framer: Framer::default() })
+    pub fn new(descriptor: Option<OwnedFd>) -> io::Result<Self> {
+        let is_socket = descriptor.as_ref().and_then(socket).is_some();
+        let descriptor = descriptor
+            .map(|descriptor| sys::register(Arc::new(descriptor), Interest::READABLE))
+            .transpose()?;
+        let mut source =
+            Self { descriptor, is_socket, ran_dry: false, framer: Framer::default(), tape: None };
+        if !source.is_open() {
+            source.close();
+        }
+        Ok(source)
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.descriptor.is_some()
+    }
+
+    /// Begins with what is on it that was not taken.
+    pub fn record_on(&mut self, tape: Tape) {
+        self.framer.push(self.tape.insert(tape).parts().1);
+    }
+
+    pub fn tape(&mut self) -> Option<&mut Tape> {
+        self.tape.as_mut()
+    }
+
+    pub fn next_frame(&mut self) -> Option<Frame> {
+        self.framer.next_frame().inspect(|frame| self.note_taken(frame.bytes()))
+    }
+
+    pub fn take_all(&mut self) -> Bytes {
+        let bytes = self.framer.take_all();
+        self.note_taken(&bytes);
+        bytes
+    }
+
+    fn note_taken(&mut self, bytes: &[u8]) {
+        self.tape.iter_mut().for_each(|tape| tape.take(bytes.len()));
     }
 
     pub fn close(&mut self) {
@@ -65,14 +101,22 @@ impl Source {
             };
             let guard =
                 if self.ran_dry { Some(ready!(descriptor.poll_read_ready(context))) } else { None };
-            let read = SCRATCH.with_borrow_mut(|scratch| {
+            let mut read_into = |room: &mut [u8]| {
                 let count = match self.is_socket {
-                    true => net::recv(descriptor, &mut scratch[..], RecvFlags::DONTWAIT)?.0,
-                    false => rustix::io::read(descriptor, &mut scratch[..])?,
+                    true => net::recv(descriptor, &mut *room, RecvFlags::DONTWAIT)?.0,
+                    false => rustix::io::read(descriptor, &mut *room)?,
                 };
-                self.framer.push(&scratch[..count]);
+                self.framer.push(&room[..count]);
                 Ok(count)
-            });
+            };
+            let read = match &mut self.tape {
+                None => SCRATCH.with_borrow_mut(|scratch| read_into(scratch)),
+                Some(tape) => match tape.room(READ_BYTES) {
+                    // It is settled once the other peer has read, which wakes us.
+                    [] => return Poll::Pending,
+                    room => read_into(room).inspect(|&count| tape.fill(count)),
+                },
+            };
             match (read, guard) {
                 (Ok(1..), _) => return Poll::Ready(()),
                 (Err(Errno::INTR), _) => {}
@@ -103,10 +147,10 @@ pub struct Sink {
 }
 
 impl Sink {
-    pub fn new(descriptor: OwnedFd, is_duplex: bool) -> Self {
-        let is_socket = socket(&descriptor).is_some();
+    pub fn new(descriptor: Option<OwnedFd>, is_duplex: bool) -> Self {
+        let is_socket = descriptor.as_ref().and_then(socket).is_some();
         Self {
-            descriptor: Some(Arc::new(descriptor)),
+            descriptor: descriptor.map(Arc::new),
             registration: None,
             is_socket,
             is_duplex,

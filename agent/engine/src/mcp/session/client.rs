@@ -70,7 +70,11 @@ impl Turn<'_> {
         self.expect_echo(whole);
         let asked = response.id.is_some_and(|id| self.session.server_requests.remove(&Id::of(id)));
         // Without a session id, the request that it answers went by in another session.
-        if if asked { self.session.client_requests.has_tool_call() } else { self.is_remote() } {
+        if if asked {
+            self.session.client_requests.has_tool_call()
+        } else {
+            self.is_remote() || self.session.client_requests.has_unknown
+        } {
             self.inspect(&Subject::Text(Content::protocol(
                 Flow::Input(Kind::Tool),
                 response.body,

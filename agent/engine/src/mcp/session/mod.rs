@@ -8,6 +8,7 @@ mod lists;
 mod model;
 mod remote;
 mod results;
+mod resumption;
 mod server;
 mod standing;
 #[cfg(test)]
@@ -36,6 +37,7 @@ use envelope::Overflow;
 pub(super) use remote::HEADER_CHECK;
 pub use remote::{Reply, Ruling, Ticket};
 pub(crate) use results::{Notes, ToolNotes};
+pub use resumption::Memory;
 use standing::Standing;
 
 /// What goes to the other peer in a frame's place.
@@ -60,6 +62,8 @@ pub struct End {
     pub client: bool,
     /// A line for the user.
     pub reason: String,
+    /// A connection rule denies the server.
+    pub is_denial: bool,
 }
 
 /// The transport sends `forward` first, and then the lines that the engine wrote itself.
@@ -93,6 +97,8 @@ pub struct Session {
     was_admitted: bool,
     /// The other end is a model, and no MCP server.
     is_model: bool,
+    /// The client's requests that a worker's end answered with an error. The server may answer them yet.
+    lost: HashSet<Id>,
 }
 
 /// The judging of one frame or one change.
@@ -140,6 +146,7 @@ impl Session {
             lacks_content: false,
             was_admitted: false,
             is_model: false,
+            lost: HashSet::new(),
         }
     }
 

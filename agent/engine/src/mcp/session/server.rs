@@ -35,6 +35,9 @@ impl Turn<'_> {
         let id = response.id.map(Id::of);
         let expect =
             id.as_ref().and_then(|id| self.session.client_requests.remove(id)).map(Expect::unheld);
+        if id.as_ref().is_some_and(|id| self.session.lost.remove(id)) && expect.is_none() {
+            return Ok(Fate::Drop);
+        }
         if let Some(Expect::Call(call)) = &expect {
             self.concerns(call, Peer::Server, whole);
         }

@@ -243,7 +243,8 @@ impl Turn<'_> {
     }
 
     pub(super) fn end_server(&mut self, refusal: &Refusal) {
-        self.ending(refusal).server = true;
+        let end = self.ending(refusal);
+        (end.server, end.is_denial) = (true, refusal.is_of_connection);
         self.session.standing = Standing::Ended(refusal.clone());
     }
 

@@ -1,0 +1,97 @@
+//! `mcpward events verify`.
+
+use std::{
+    collections::HashSet,
+    fs::File,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::{Source, folder, show};
+use crate::{
+    events::{
+        entry::{GENESIS, chain_of, link_of},
+        file::{KEPT_FILES, numbered},
+    },
+    state::EVENTS_FILE,
+    store::chain::{self, Audit},
+};
+
+/// Returns whether all is intact.
+pub fn verify(state_dir: Option<PathBuf>, given: Vec<PathBuf>, json: bool) -> Result<bool> {
+    let mut audits = Vec::new();
+    let files = if given.is_empty() {
+        audits.push(chain::verify(Source::open(state_dir.clone())?.database()?)?);
+        let newest = folder(state_dir)?.join(EVENTS_FILE);
+        (1..=KEPT_FILES)
+            .rev()
+            .map(|number| numbered(&newest, number))
+            .chain([newest.clone()])
+            .filter(|path| path.exists())
+            .collect()
+    } else {
+        given
+    };
+    for path in files {
+        audits.push(of_file(&path).with_context(|| format!("cannot read {}", path.display()))?);
+    }
+    show(json, &audits, |audits| audits.iter().map(words).collect())?;
+    Ok(audits.iter().all(|audit| audit.faults.is_empty()))
+}
+
+/// Agents that share a state folder share its chains, and events that waited in the spool come late.
+/// So a file need not have a chain whole or in order, and a break in it is only counted.
+fn of_file(path: &Path) -> Result<Audit> {
+    let mut audit = Audit { place: path.display().to_string(), ..Audit::default() };
+    let (mut hashes, mut wanted) = (HashSet::from([GENESIS.to_owned()]), [Vec::new(), Vec::new()]);
+    for (line, number) in BufReader::new(File::open(path)?).split(b'\n').zip(1..) {
+        let line = line?;
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        if line.is_empty() {
+            continue;
+        }
+        audit.events += 1;
+        match serde_json::from_slice::<Value>(line).map(|event| (link_of(&event), event)) {
+            Err(_) => {
+                audit.fault(format!("line {number} was changed, or cut short by a full disk"))
+            }
+            Ok((None, _)) => audit.unchained += 1,
+            Ok((Some(link), event)) => {
+                if !link.is_intact {
+                    audit.fault(format!("line {number} was changed"));
+                }
+                hashes.insert(link.hash);
+                wanted[chain_of(event["severity_number"].as_u64().unwrap_or(0) as u8)]
+                    .push(link.previous);
+            }
+        }
+    }
+    let breaks = |wanted: &Vec<String>| {
+        wanted.iter().skip(1).filter(|previous| !hashes.contains(*previous)).count()
+    };
+    audit.breaks = wanted.iter().map(breaks).sum();
+    Ok(audit)
+}
+
+fn words(audit: &Audit) -> String {
+    let Audit { place, events, unchained, breaks, heads, faults } = audit;
+    let verdict = if faults.is_empty() { "intact" } else { "NOT INTACT" };
+    let notes = [
+        (*unchained > 0).then(|| format!("{unchained} are in no chain, and were not checked")),
+        (*breaks > 0).then(|| format!("{breaks} follow an event that is not in this file")),
+        (!heads.is_empty()).then(|| format!("the newest hashes are {}", heads.join(" and "))),
+    ];
+    let lines = faults
+        .iter()
+        .cloned()
+        .chain(notes.into_iter().flatten())
+        .map(|line| format!("  {}\n", crate::cli::table::plain(&line)));
+    format!(
+        "{}: {events} events, {verdict}\n{}",
+        crate::cli::table::plain(place),
+        lines.collect::<String>()
+    )
+}

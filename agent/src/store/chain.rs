@@ -1,0 +1,107 @@
+//! The hash chains over the stored events.
+
+use anyhow::Result;
+use rusqlite::{Connection, params};
+use serde::Serialize;
+
+use super::query::events::{COLUMNS, read};
+use crate::events::entry::{HASH, chain_of, link_of};
+
+const MAX_FAULTS: usize = 100;
+
+/// One of the table's columns, for each chain.
+fn both<T: rusqlite::types::FromSql>(database: &Connection, column: &str) -> Result<[T; 2]> {
+    let mut select =
+        database.prepare_cached(&format!("SELECT {column} FROM chains WHERE id = ?"))?;
+    Ok([select.query_one([0], |row| row.get(0))?, select.query_one([1], |row| row.get(0))?])
+}
+
+pub(super) fn heads(database: &Connection) -> Result<[String; 2]> {
+    both(database, "head")
+}
+
+pub(super) fn set_heads(database: &Connection, heads: &[String; 2]) -> Result<()> {
+    database
+        .prepare_cached("UPDATE chains SET head = iif(id = 0, ?, ?)")?
+        .execute([&heads[0], &heads[1]])?;
+    Ok(())
+}
+
+/// Deletes one chain's events up to `sequence`, and has it start after them. Returns how many there were.
+pub(super) fn cut(database: &Connection, chain: usize, sequence: i64) -> Result<usize> {
+    let old = format!(
+        "FROM events WHERE {} AND sequence <= ?1",
+        ["severity <= 9", "severity > 9"][chain]
+    );
+    let last = format!("SELECT attributes ->> '$.\"{HASH}\"' {old} ORDER BY sequence DESC LIMIT 1");
+    database.execute(
+        &format!("UPDATE chains SET start = coalesce(({last}), start) WHERE id = ?2"),
+        params![sequence, chain as i64],
+    )?;
+    Ok(database.execute(&format!("DELETE {old}"), [sequence])?)
+}
+
+#[derive(Default, Serialize)]
+pub struct Audit {
+    pub place: String,
+    pub events: u64,
+    /// They are in no chain, and could not be checked.
+    pub unchained: u64,
+    /// In a file, events that follow one that is not there.
+    pub breaks: usize,
+    /// The hashes of the newest event of severity 9, and of the newest warning or error.
+    pub heads: Vec<String>,
+    /// The first 100.
+    pub faults: Vec<String>,
+}
+
+impl Audit {
+    pub fn fault(&mut self, fault: String) {
+        self.faults.extend((self.faults.len() < MAX_FAULTS).then_some(fault));
+    }
+}
+
+pub fn verify(database: &Connection) -> Result<Audit> {
+    let _one_view = database.unchecked_transaction()?;
+    let (mut last, after): ([String; 2], [i64; 2]) =
+        (both(database, "start")?, both(database, "after")?);
+    // Filters go by these columns, so a change to one would hide the event.
+    let agree = "events.id IS events.attributes ->> 'event_id' AND name IS events.attributes ->> 'event_name'
+        AND tool IS events.attributes ->> '$.\"gen_ai.tool.name\"' AND server IS sessions.attributes ->> 'server_id'
+        AND uid IS CAST(sessions.attributes ->> '$.\"user.id\"' AS INTEGER) AND user IS sessions.attributes ->> '$.\"user.name\"'
+        AND package IS sessions.attributes ->> '$.\"package.name\"' AND version IS sessions.attributes ->> '$.\"package.version\"'";
+    let is_json =
+        "json_valid(events.attributes) AND json_valid(coalesce(sessions.attributes, '1'))";
+    let mut select = database.prepare(&format!(
+        "SELECT {COLUMNS}, sequence, events.id, CASE WHEN {is_json} THEN {agree} END FROM events LEFT JOIN sessions ON sessions.id = session ORDER BY sequence"
+    ))?;
+    let (mut rows, mut audit) =
+        (select.query([])?, Audit { place: super::FILE.into(), ..Audit::default() });
+    let mut is_lost = [false; 2];
+    while let Some(row) = rows.next()? {
+        let (chain, id): (_, i64) = (chain_of(row.get(1).unwrap_or(0)), row.get(6)?);
+        audit.events += 1;
+        match read(row, &None).ok().and_then(|event| link_of(&event)) {
+            None if row.get::<_, i64>(5)? <= after[chain] => audit.unchained += 1,
+            None => {
+                audit.fault(format!("event {id} was changed or put in"));
+                is_lost[chain] = true;
+            }
+            Some(link) => {
+                if !link.is_intact || row.get::<_, Option<bool>>(7)? != Some(true) {
+                    audit.fault(format!("event {id} was changed"));
+                } else if link.previous != last[chain] && !is_lost[chain] {
+                    audit.fault(format!(
+                        "what came before event {id} was removed, moved or changed"
+                    ));
+                }
+                (last[chain], is_lost[chain]) = (link.hash, false);
+            }
+        }
+    }
+    let heads = heads(database)?;
+    if (0..2).any(|chain| last[chain] != heads[chain] && !is_lost[chain]) {
+        audit.fault("the newest events were removed".into());
+    }
+    Ok(Audit { heads: heads.into(), ..audit })
+}

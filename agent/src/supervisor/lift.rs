@@ -1,0 +1,61 @@
+//! `mcpward lift`: ends all enforcement at once, whatever state the agent is in.
+
+use std::{fs, io, path::Path, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+
+use super::guard::Guard;
+use crate::state::LIFTED_FILE;
+
+/// Returns what to tell the operator.
+pub fn lift(folder: &Path, undoes: bool) -> Result<&'static str> {
+    ensure!(rustix::process::geteuid().is_root(), "this needs root; run it with sudo");
+    ensure!(folder.is_dir(), "no agent has run in {}; give its --state-dir", folder.display());
+    let marker = folder.join(LIFTED_FILE);
+    if undoes {
+        return match fs::remove_file(marker) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Ok("Enforcement was not lifted.\n")
+            }
+            removed => Ok(removed.map(|()| "The policy is enforced again.\n")?),
+        };
+    }
+    // The kernel hears of it even if the disk is full.
+    let marked = fs::write(&marker, "");
+    if let Some(mut guard) = Guard::find(folder) {
+        guard.disarm();
+        // A supervisor that works has ended its own holds by then.
+        std::thread::sleep(Duration::from_millis(500));
+        guard.release(Duration::ZERO);
+    }
+    marked.with_context(|| {
+        format!(
+            "cannot make {}, so relayed sessions are still judged; stop the agent",
+            marker.display()
+        )
+    })?;
+    Ok("Enforcement is lifted, across restarts too, until `mcpward lift --undo`. Events go on.\n")
+}
+
+/// For when the supervisor and its watchdog were killed together.
+pub fn resume(folder: &Path) {
+    Guard::find(folder)
+        .filter(|guard| guard.settings().is_orphan != 0)
+        .map(|mut guard| guard.release(Duration::ZERO));
+}
+
+/// Tells the worker whenever the mark comes or goes.
+pub(super) fn follow(agent: &super::Agent) {
+    let mut told = None;
+    loop {
+        // A new worker may have started just before the change.
+        let now = (
+            crate::state::is_lifted(&agent.folder),
+            agent.worker.present().map(|worker| worker.generation),
+        );
+        if told.replace(now) != Some(now) {
+            agent.worker.tell(&crate::protocol::ToWorker::Lift(now.0));
+        }
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}

@@ -1,0 +1,80 @@
+//! What the probes go by once the supervisor is gone, and each user's share of the channels.
+
+use std::{collections::HashMap as Table, sync::Mutex};
+
+use anyhow::Result;
+use aya::{
+    Ebpf,
+    maps::{Array, HashMap, MapData},
+};
+use mcpward_common::{NameHash, Share, share};
+use mcpward_engine::identity::launchers;
+
+use super::take;
+use crate::{lock, protocol::Gates};
+
+const MAX_PER_USER: usize = 256;
+
+pub struct Denials(Mutex<Learned>);
+
+struct Learned {
+    map: HashMap<MapData, u64, u32>,
+    /// Of the policy that denied them.
+    serial: Option<u64>,
+    by_user: Table<u32, Vec<u64>>,
+}
+
+impl Denials {
+    pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
+        let mut filters: HashMap<MapData, [u8; 16], u32> = take(ebpf, "FILTERS")?;
+        for name in launchers::text_filters() {
+            filters.insert(
+                std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0)),
+                1,
+                0,
+            )?;
+        }
+        Ok(Self(Mutex::new(Learned {
+            map: take(ebpf, "DENIED")?,
+            serial: None,
+            by_user: Table::new(),
+        })))
+    }
+
+    /// What another policy denied, this one may admit.
+    pub fn follow(&self, gates: &Gates) {
+        let learned = &mut *lock(&self.0);
+        if learned.serial.replace(gates.serial) != Some(gates.serial) {
+            learned
+                .map
+                .keys()
+                .flatten()
+                .collect::<Vec<_>>()
+                .iter()
+                .for_each(|key| drop(learned.map.remove(key)));
+            learned.by_user.clear();
+            gates.denied.iter().for_each(|name| drop(learned.map.insert(NameHash::of(name), 1, 0)));
+        }
+    }
+
+    pub fn learn(&self, uid: u32, key: u64) {
+        let Learned { map, by_user, .. } = &mut *lock(&self.0);
+        let keys = by_user.entry(uid).or_default();
+        if !keys.contains(&key) && map.insert(key, 1, 0).is_ok() {
+            keys.push(key);
+            if keys.len() > MAX_PER_USER {
+                let _ = map.remove(&keys.remove(0));
+            }
+        }
+    }
+}
+
+/// Sets each user's count of channels, which the kernel only ever raises.
+pub fn recount(shares: &mut Array<MapData, Share>, uids: impl Iterator<Item = u32>) {
+    let mut counts = vec![0; share::SLOTS as usize];
+    uids.for_each(|uid| counts[share::index(share::CHANNELS, uid) as usize] += 1);
+    counts
+        .into_iter()
+        .zip(0..)
+        .for_each(|(used, index)| drop(shares.set(index, Share { began: 0, used }, 0)));
+}

@@ -1,0 +1,20 @@
+installed() {
+    if command -v systemd-sysusers >/dev/null; then systemd-sysusers mcpward.conf; fi
+    if command -v systemctl >/dev/null; then systemctl --quiet enable mcpward.service; fi
+    manage start mcpward.service
+}
+
+upgraded() {
+    manage try-restart mcpward.service
+}
+
+removing() {
+    manage stop mcpward.service
+    if command -v systemctl >/dev/null; then systemctl --quiet disable mcpward.service; fi
+    mcpward ca uninstall || true
+}
+
+purged() {
+    rm -rf /var/lib/mcpward
+    if getent passwd mcpward >/dev/null; then userdel mcpward || true; fi
+}

@@ -1,0 +1,170 @@
+//! The supervisor's death without systemd, the way out, and whose files it obeys.
+
+use super::*;
+
+const RULES: &str =
+    "server: {tools: {'*': {deny_list: [remove_file]}}}\nstdio: {deny_list: [{command: date}]}";
+
+/// Returns the cgroup, which its watchdog goes on guarding.
+fn crash(daemon: Daemon) -> Cgroup {
+    let worker = daemon.helper("worker");
+    signal(daemon.agent.pid(), Signal::KILL);
+    eventually("the worker's exit", || state(worker).is_none());
+    daemon.cgroup
+}
+
+fn converse(scene: &Scene, cgroup: &Cgroup) -> Finished {
+    let mut talk = scene.start(&cgroup.enter("./native"));
+    talk.send(&call(1, "remove_file", json!({})));
+    talk.finish()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_held_process_is_never_left_stopped() {
+    for (on_failure, status, ran) in [("closed", 137, 0), ("open", 0, 1)] {
+        let scene = Scene::new(&format!("{RULES}\non_failure: {on_failure}"));
+        let daemon = Daemon::start(&scene, "--policy policy");
+        let watchdog = daemon.helper("watchdog");
+        freeze(daemon.agent.pid());
+        let mut talk = scene.start(&daemon.cgroup.enter("./native"));
+        talk.send(&call(1, "write_file", json!({})));
+        eventually("the hold", || state(talk.pid()) == Some('T'));
+        let cgroup = crash(daemon);
+        assert_eq!((talk.finish().status, scene.ran().len()), (status, ran));
+        assert_eq!(gaps(&scene, "supervisor").len(), 1);
+        drop(cgroup);
+        eventually("the watchdog's exit", || state(watchdog).is_none());
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn closed_refuses_mcp_and_nothing_else_until_the_next_agent() {
+    let scene = Scene::new(RULES);
+    let (daemon, server) =
+        (Daemon::start(&scene, "--policy policy"), scene.listen("node odd_server.js http"));
+    let watchdog = daemon.helper("watchdog");
+    let cgroup = crash(daemon);
+    let post = |body: &str| scene.run(&cgroup.enter(&(curl(&server.url("/mcp"), body) + " -m 2")));
+    assert_eq!(
+        (converse(&scene, &cgroup).status, scene.run(&cgroup.enter("date")).status),
+        (137, 137)
+    );
+    assert_ne!(post(&call(1, "remove_file", json!({}))).status, 0);
+    assert!(scene.ran().is_empty());
+
+    scene.run(&cgroup.enter(&format!("curl -sS {}", server.url("/health")))).success();
+    for (filter, line) in
+        [("cat", initialize()), ("/usr/bin/python3 -m json.tool", "{\"a\": 1}".into())]
+    {
+        let mut talk = scene.start(&cgroup.enter(filter));
+        talk.send(&line);
+        assert!(!talk.finish().success().is_empty());
+    }
+
+    let daemon = Daemon::on(cgroup, &scene, "--policy policy");
+    eventually("the old watchdog's exit", || state(watchdog).is_none());
+    assert_enforced(&scene, &mut scene.start(&daemon.cgroup.enter("./native")).initialized(), 1);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn open_admits_new_servers_and_keeps_known_denials() {
+    let scene = Scene::new(
+        "on_failure: open\nstdio: {deny_list: [{command: date}, {command: python3, args: [bare_server.py]}]}",
+    );
+    let daemon = Daemon::start(&scene, "--policy policy");
+    assert_eq!(scene.run(&daemon.cgroup.enter(BARE)).status, 137);
+    let cgroup = crash(daemon);
+    let exit = |line| scene.run(&cgroup.enter(line)).status;
+    assert_eq!([exit("date"), exit(BARE), exit("/usr/bin/python3 -V")], [137, 137, 0]);
+    converse(&scene, &cgroup).success();
+    assert_eq!(scene.ran(), ["remove_file"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_plain_stop_leaves_nothing() {
+    let scene = Scene::new(RULES);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let helpers = [daemon.helper("worker"), daemon.helper("watchdog")];
+    let Daemon { agent, cgroup } = daemon;
+    signal(agent.pid(), Signal::TERM);
+    agent.wait().success();
+    assert_eq!(helpers.map(state), [None; 2]);
+    scene.run(&cgroup.enter("date")).success();
+    converse(&scene, &cgroup).success();
+    assert!(!scene.path("state/probes.json").exists());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn lift_ends_enforcement_whether_the_agent_works_hangs_or_is_dead() {
+    let scene = Scene::new(RULES);
+    let lift = |flags| scene.run(&format!("mcpward lift --state-dir state {flags}")).success();
+    let await_mode = |mode| eventually(mode, || status(&scene)["mode"] == mode);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let mut talk = scene.start(&daemon.cgroup.enter("./native")).initialized();
+    lift("");
+    await_mode("observing");
+    assert!(talk.ask(&call(1, "remove_file", json!({})))["result"].is_object());
+    scene.run(&daemon.cgroup.enter("date")).success();
+    assert_eq!(status(&scene)["is_lifted"], true);
+    lift("--undo");
+    await_mode("enforcing");
+    eventually("a kill", || scene.run(&daemon.cgroup.enter("date")).status == 137);
+    assert_enforced(&scene, &mut talk, 2);
+
+    freeze(daemon.agent.pid());
+    let held = scene.start(&daemon.cgroup.enter("date"));
+    eventually("the hold", || state(held.pid()) == Some('T'));
+    lift("");
+    held.finish().success();
+    let cgroup = crash(daemon);
+
+    // It lasts across a restart.
+    let daemon = Daemon::on(cgroup, &scene, "--policy policy");
+    scene.run(&daemon.cgroup.enter("date")).success();
+    lift("--undo");
+    eventually("a kill", || scene.run(&daemon.cgroup.enter("date")).status == 137);
+    let watchdog = daemon.helper("watchdog");
+    let cgroup = crash(daemon);
+    assert_eq!(converse(&scene, &cgroup).status, 137);
+    lift("");
+    converse(&scene, &cgroup).success();
+    eventually("the watchdog's exit", || state(watchdog).is_none());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn files_that_another_user_could_have_written_are_refused() {
+    let cgroup = Cgroup::new();
+    let changes = [
+        ("chmod o+w rules/a.yaml", "a.yaml is writable by others"),
+        ("chown nobody rules/a.yaml", "a.yaml is not root's"),
+        ("chgrp nogroup rules && chmod g+w rules", "rules is writable by others"),
+        (
+            "mkdir -m 777 open && mv rules/a.yaml open && ln -s ../open/a.yaml rules",
+            "open is writable by others",
+        ),
+        ("mkdir -m 1777 state", "state is writable by others"),
+        (
+            "mkdir state && touch state/state.db && chown nobody state/state.db",
+            "state.db is not root's",
+        ),
+    ];
+    for (change, message) in changes {
+        let scene = Scene::new(DENY_REMOVE);
+        scene.run(&format!("sh -c 'mkdir rules && cp policy rules/a.yaml && {change}'")).success();
+        scene
+            .run(&format!("mcpward run --cgroup {} --policy rules {STATE}", cgroup.0.display()))
+            .assert_failed(2, message);
+    }
+
+    let scene = Scene::new(DENY_REMOVE);
+    let daemon = Daemon::on(cgroup, &scene, "--policy policy");
+    scene.run("sh -c 'chown nobody policy && echo {} > policy'").success();
+    daemon.agent.await_stderr("policy is not root's");
+    assert_enforced(&scene, &mut scene.start(&daemon.cgroup.enter("./native")).initialized(), 1);
+}

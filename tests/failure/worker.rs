@@ -1,0 +1,163 @@
+//! The worker's death, and its confinement.
+
+use std::io::Write;
+
+use super::*;
+
+fn kill_when_idle(daemon: &Daemon) {
+    await_idle(daemon.helper("worker"));
+    daemon.kill_worker();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn sessions_outlive_it_and_stay_judged() {
+    let scene = Scene::new(DENY_REMOVE);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let start = |sockets| Talk::over_sockets(scene.command(&daemon.cgroup.enter(BARE)), sockets);
+    let mut talks =
+        [scene.start(&daemon.cgroup.enter("./native")), start(1), start(2)].map(Talk::initialized);
+    for round in 1..=3 {
+        talks.iter_mut().for_each(|talk| assert_enforced(&scene, talk, round * 10));
+        eventually("the events", || scene.violations().len() as u64 == round * 3);
+        kill_when_idle(&daemon);
+    }
+    for mut talk in talks {
+        assert_enforced(&scene, &mut talk, 100);
+        talk.finish().success();
+    }
+    assert_enforced(&scene, &mut scene.start(&daemon.cgroup.enter(BARE)).initialized(), 1);
+    assert_eq!(status(&scene)["worker_restarts"], 3);
+    daemon.stop().success();
+    assert_eq!(
+        (gaps(&scene, "worker").len(), scene.events_named("mcp_client_connect").len()),
+        (3, 4)
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn sdk_clients_do_not_notice() {
+    let scene = Scene::new(DENY_REMOVE);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    for (client, server) in
+        [("python driver.py auto", "node server.js"), ("node driver.js old", "python server.py")]
+    {
+        let _ = std::fs::remove_file(scene.path("go"));
+        let steps = json!([["tools"], ["wait", "go"], ["call", "remove_file", {"filename": "policy"}], ["call", "write_file", {"filename": "a", "content": "b"}]]);
+        let mut talk = scene.start(&daemon.cgroup.enter(&driven(client, steps, server)));
+        talk.receive();
+        kill_when_idle(&daemon);
+        scene.write("go", "");
+        let replies = talk.finish().json_lines();
+        assert_refused(&replies[replies.len() - 2], DENIED);
+        assert_eq!(replies[replies.len() - 1]["content"][0]["text"], "wrote a");
+        assert!(!scene.ran().contains(&"remove_file".into()));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn half_a_request_is_judged_whole_and_an_answer_from_before_is_judged_too() {
+    let scene = Scene::new(&DENY_REMOVE.replacen(
+        '{',
+        r#"{"forbidden_tool_response_patterns": ["xxxx"], "#,
+        1,
+    ));
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let mut talk = scene.start(&daemon.cgroup.enter(BARE)).initialized();
+    assert_enforced(&scene, &mut talk, 1);
+    freeze(talk.pid());
+    let denied = call(4, "remove_file", json!({}));
+    talk.write(format!("{}\n{}", call(3, "write_file", json!({"size": 9})), &denied[..40]));
+    eventually("the read", || rustix::io::ioctl_fionread(talk.input()) == Ok(0));
+    kill_when_idle(&daemon);
+    assert_refused(&talk.ask(&denied[40..]), DENIED);
+    signal(talk.pid(), Signal::CONT);
+    let late = talk.receive();
+    assert!(late["id"] == 3 && late["error"]["code"] == -32000, "{late}");
+    assert_eq!(scene.ran(), ["write_file"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_request_that_was_half_delivered_gets_an_error_and_never_runs() {
+    let scene = Scene::new(DENY_REMOVE);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let mut talk = scene.start(&daemon.cgroup.enter(BARE)).initialized();
+    assert_enforced(&scene, &mut talk, 1);
+    freeze(talk.pid());
+    writeln!(talk.input(), "{}", call(3, "large", json!({"text": "a ".repeat(2 << 20)}))).unwrap();
+    eventually("the read", || rustix::io::ioctl_fionread(talk.input()) == Ok(0));
+    kill_when_idle(&daemon);
+    let lost = talk.receive();
+    assert!(lost["id"] == 3 && text(&lost["error"]["message"]).contains("restarted"), "{lost}");
+    signal(talk.pid(), Signal::CONT);
+    assert_enforced(&scene, &mut talk, 4);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_call_that_waited_for_a_person_gets_an_error() {
+    let scene =
+        Scene::new("connectors: [{id: mcp, actions: {write_file: {effect: require_approval}}}]");
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let mut talk = scene.start(&daemon.cgroup.enter("./native")).initialized();
+    talk.send(&call(1, "write_file", json!({})));
+    eventually("the wait", || !scene.events_named("mcp_approval").is_empty());
+    kill_when_idle(&daemon);
+    assert!(text(&talk.receive()["error"]["message"]).contains("it did not run"));
+    talk.finish();
+    assert!(scene.ran().is_empty());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_next_one_has_the_last_good_policy_and_judges_http() {
+    let scene = Scene::new("{}");
+    let (daemon, server) =
+        (Daemon::start(&scene, "--policy policy"), scene.listen("node odd_server.js http"));
+    daemon.reload(&scene, DENY_REMOVE);
+    scene.write("policy", "no_such_key: 1");
+    daemon.agent.await_stderr("the last good policy stays");
+    daemon.kill_worker();
+    let post = |tool| {
+        scene
+            .run(&daemon.cgroup.enter(&curl(&server.url("/mcp"), &call(1, tool, json!({})))))
+            .json_lines()
+    };
+    assert_refused(&post("remove_file")[0], DENIED);
+    assert!(post("write_file")[0]["result"].is_object());
+    eventually("the error's return", || status(&scene)["policy_error"].is_string());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn one_that_hangs_is_replaced() {
+    let scene = Scene::new(DENY_REMOVE);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let mut talk = scene.start(&daemon.cgroup.enter("./native")).initialized();
+    assert_enforced(&scene, &mut talk, 1);
+    await_idle(daemon.helper("worker"));
+    freeze(daemon.helper("worker"));
+    assert_enforced(&scene, &mut talk, 3);
+    daemon.agent.await_stderr("the worker does not answer");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn every_thread_of_it_is_confined() {
+    let scene = Scene::new(DENY_REMOVE);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let filters = |task: &str| {
+        let status = std::fs::read_to_string(format!("{task}/status")).unwrap();
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("Seccomp_filters:")?.trim().parse::<u32>().ok())
+            .unwrap()
+    };
+    for task in std::fs::read_dir(format!("/proc/{}/task", daemon.helper("worker"))).unwrap() {
+        assert_eq!(filters(task.unwrap().path().to_str().unwrap()), filters("/proc/self") + 1);
+    }
+    assert!(status(&scene)["confinement"].as_array().unwrap().contains(&json!("seccomp")));
+}

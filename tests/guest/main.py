@@ -1,0 +1,267 @@
+"""The life of the package on a host, step by step. `cargo xtask vm` runs this in a guest."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import time
+import traceback
+
+from host import (
+    AS_USER,
+    Session,
+    attempt,
+    call,
+    eventually,
+    post,
+    ran,
+    run,
+    service,
+    states,
+    status,
+)
+
+PLAIN, SECURE = "http://127.0.0.1:8001/mcp", "https://localhost:8443/mcp"
+POLICY = pathlib.Path("/etc/mcpward/policy.yaml")
+RULES = (
+    "server: {tools: {'*': {deny_list: [remove_file]}}}\nstdio: {deny_list: [{command: date}]}\n"
+)
+SLOW_RESTART = "/run/systemd/system/mcpward.service.d"
+live = {}
+
+
+def reloads():
+    return run("journalctl -u mcpward -o cat").count("was reloaded")
+
+
+def set_policy(text):
+    before = reloads()
+    POLICY.write_text(text)
+    eventually("a reload", lambda: reloads() > before)
+
+
+def is_denied_launch():
+    return attempt(f"exec {AS_USER} date").returncode == -9
+
+
+def kernel_objects():
+    return [len(json.loads(run(f"bpftool -j {kind} list"))) for kind in ("link", "prog", "map")]
+
+
+def assert_enforced():
+    live["session"].assert_enforced()
+    fresh = Session().opened()
+    fresh.assert_enforced()
+    assert fresh.finish() == 0 and is_denied_launch()
+    assert post(PLAIN, "remove_file")["error"]["code"] == -32000
+    assert "result" in post(PLAIN, "write_file") and ran() == ["write_file"]
+
+
+def assert_nothing_runs():
+    eventually("the kernel's clean-up", lambda: kernel_objects() == live["kernel"])
+    assert not [each for each in states() if "mcpward" in each[0] or each[1] in "Tt"]
+    assert not is_denied_launch()
+
+
+def crash(whom, meanwhile):
+    """Has systemd wait with the restart until `meanwhile` has returned."""
+    run(f"mkdir -p {SLOW_RESTART}; printf '[Service]\\nRestartSec=1h' > {SLOW_RESTART}/slow.conf")
+    run(f"systemctl daemon-reload; systemctl kill -s KILL --kill-whom {whom} mcpward")
+    eventually("systemd's notice", lambda: service("SubState") == "auto-restart")
+    live["session"].send(call("remove_file"))
+    meanwhile()
+    assert not [each for each in states() if each[1] in "Tt"]
+    run(f"rm -r {SLOW_RESTART}; systemctl daemon-reload; systemctl restart mcpward")
+    assert live["session"].receive()["error"]["code"] == -32000
+    assert_enforced()
+
+
+def prepare():
+    assert "bpf" not in run("cat /sys/kernel/security/lsm")
+    run("install -m 666 /dev/null ran.log")
+    key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem"
+    names = "-subj /CN=localhost -addext subjectAltName=DNS:localhost"
+    leaf = "-addext basicConstraints=CA:FALSE -out /usr/local/share/ca-certificates/web.crt"
+    run(f"openssl req -x509 {key} {names} {leaf}")
+    run("cat /usr/local/share/ca-certificates/web.crt >> /etc/ssl/certs/ca-certificates.crt")
+    subprocess.Popen([sys.executable, "web.py"], stdout=-1, stderr=-3).stdout.readline()
+    live["kernel"] = kernel_objects()
+    live["session"] = Session().opened()
+
+
+def the_deb_installs_and_observes():
+    run("dpkg -i mcpward_*.deb")
+    assert (service("ActiveState"), service("UnitFileState")) == ("active", "enabled")
+    now = status()
+    assert (now["mode"], now["confinement"]) == ("observing", ["landlock", "seccomp"]), now
+    assert run(f"stat -c %U /proc/{now['worker_pid']}") == "mcpward"
+    run("cd /usr/share; ls man/man1/mcpward-run.1.gz bash-completion/completions/mcpward.bash")
+
+    set_policy(RULES)
+    assert "result" in live["session"].ask(call("remove_file"))
+    assert "result" in post(PLAIN, "remove_file") and not is_denied_launch()
+    assert ran() == ["remove_file"] * 2
+    eventually("two violations", lambda: run("mcpward events").count("request_allowed") == 2)
+    servers = run("mcpward servers")
+    assert "bare_server.py" in servers and ":8001" in servers, servers
+
+
+def it_enforces():
+    """Even on the session that began before the install."""
+    run("sed -i '/^MCPWARD_FLAGS/s/ --observe//' /etc/default/mcpward; systemctl restart mcpward")
+    assert_enforced()
+
+
+def the_doctor_is_content():
+    run("mcpward doctor")
+
+
+def https_is_judged_once_the_ca_is_installed():
+    run("mcpward ca install")
+    set_policy(RULES + "tls: {inspect: ['localhost:8443']}")
+    assert post(SECURE, "remove_file")["error"]["code"] == -32000
+    assert "result" in post(SECURE, "write_file") and ran() == ["write_file"]
+
+
+def sessions_outlive_the_worker():
+    os.kill(status()["worker_pid"], 9)
+    assert_enforced()
+
+
+def sessions_outlive_an_upgrade():
+    before = service("MainPID")
+    run("dpkg-deb -R mcpward_*.deb next; sed -i '/^Version/s/-1$/-2/' next/DEBIAN/control")
+    run("dpkg-deb -Znone -b next next.deb && dpkg -i next.deb")
+    assert service("MainPID") not in (before, "0")
+    assert_enforced()
+
+
+def a_killed_supervisor_fails_closed():
+    def meanwhile():
+        unknown = Session("readv")
+        assert unknown.ask(call("write_file")) is None and unknown.finish() == -9
+        assert is_denied_launch() and post(PLAIN, "write_file", 5) is None and not ran()
+        assert run("echo '{\"a\": 1}' | python3 -m json.tool --compact") == '{"a":1}'
+
+    crash("main", meanwhile)
+
+
+def a_service_killed_whole_fails_open_if_told():
+    def meanwhile():
+        unknown = Session("readv").opened()
+        assert unknown.finish() == 0 and is_denied_launch()
+        assert "result" in post(PLAIN, "write_file") and ran() == ["write_file"]
+
+    set_policy(RULES + "on_failure: open")
+    crash("all", meanwhile)
+    set_policy(RULES)
+
+
+def a_hung_supervisor_is_replaced():
+    before = service("MainPID")
+    os.kill(int(before), 19)
+    held = Session()
+    held.send(call("remove_file"))
+    assert held.finish() == -9
+    eventually("another", lambda: service("MainPID") != before and service("SubState") == "running")
+    assert_enforced()
+
+
+def many_sessions_outlive_restarts():
+    sessions = [Session().opened() for _ in range(10)]
+    for _ in range(2):
+        run("systemctl restart mcpward")
+        for session in sessions:
+            session.assert_enforced()
+    assert [session.finish() for session in sessions] == [0] * 10
+    eventually("an emptier store", lambda: int(service("NFileDescriptorStore")) == 7)
+
+
+def lift_ends_enforcement():
+    run("mcpward lift")
+    eventually("the lift", lambda: status()["mode"] == "observing")
+    assert "result" in live["session"].ask(call("remove_file")) and not is_denied_launch()
+    assert ran() == ["remove_file"]
+    run("mcpward lift --undo")
+    eventually("a kill", is_denied_launch)
+    assert_enforced()
+
+
+def a_stop_leaves_nothing():
+    run("systemctl stop mcpward")
+    assert live["session"].receive() is None and service("Result") == "success"
+    assert_nothing_runs()
+    run("mcpward events verify")
+
+
+def the_deb_comes_back_after_a_removal():
+    run("dpkg -r mcpward && dpkg -i mcpward_*.deb")
+    assert status()["mode"] == "enforcing" and "bare_server.py" in run("mcpward servers")
+
+
+def the_fleet_server_installs_and_takes_a_host():
+    token = "MCPWARD_ENROLL_TOKEN=" + "t" * 32
+    run(f"dpkg -i mcpward-fleet_*.deb && echo {token} >> /etc/default/mcpward-fleet")
+    run(f"systemctl enable --now mcpward-fleet && echo {token} >> /etc/default/mcpward")
+    run("sed -i '/^MCPWARD_FLAGS/s|\"$| --fleet http://127.0.0.1:8700\"|' /etc/default/mcpward")
+    run("systemctl restart mcpward")
+    assert status()["fleet"]["error"] is None
+    run("dpkg --purge mcpward-fleet")
+
+
+def uninstalling_leaves_nothing():
+    run("dpkg --purge mcpward")
+    assert_nothing_runs()
+    assert run("find /etc /usr /var /run /sys/fs -iname '*mcpward*'; ! id mcpward") == ""
+
+
+def the_rpm_installs_and_goes():
+    run("rpm -i --nodeps mcpward-[0-9]*.rpm")
+    assert status()["mode"] == "observing"
+    before = service("MainPID")
+    run("rpm -U --nodeps --replacepkgs mcpward-[0-9]*.rpm")
+    assert service("MainPID") != "0", before
+    run("rpm -e mcpward")
+    assert_nothing_runs()
+
+
+def the_tarball_runs():
+    run("tar -xf mcpward-*.tar.gz --strip-components 1 --one-top-level=unpacked")
+    run("unpacked/usr/bin/mcpward exec -- unpacked/usr/bin/mcpward-fleet --version")
+
+
+# Each with whether the short form has it.
+STEPS = [
+    (prepare, True),
+    (the_deb_installs_and_observes, True),
+    (it_enforces, True),
+    (the_doctor_is_content, False),
+    (https_is_judged_once_the_ca_is_installed, False),
+    (sessions_outlive_the_worker, False),
+    (sessions_outlive_an_upgrade, True),
+    (a_killed_supervisor_fails_closed, True),
+    (a_service_killed_whole_fails_open_if_told, False),
+    (a_hung_supervisor_is_replaced, False),
+    (many_sessions_outlive_restarts, False),
+    (lift_ends_enforcement, False),
+    (a_stop_leaves_nothing, True),
+    (the_deb_comes_back_after_a_removal, False),
+    (the_fleet_server_installs_and_takes_a_host, False),
+    (uninstalling_leaves_nothing, True),
+    (the_rpm_installs_and_goes, False),
+    (the_tarball_runs, False),
+]
+
+assert os.environ.get("FORM") in ("short", "full"), "this changes the whole host; use a guest"
+print(f"guest: Linux {os.uname().release}")
+for step, is_short in STEPS:
+    if is_short or os.environ["FORM"] == "full":
+        start = time.monotonic()
+        try:
+            step()
+        except Exception:
+            traceback.print_exc()
+            sys.exit(attempt('journalctl -n 25 -u "mcpward*" -o short-monotonic').stdout)
+        print(f"guest: {step.__name__} ... ok ({time.monotonic() - start:.0f} s)")
+print("guest: all passed")
