@@ -23,19 +23,19 @@ static SECRETS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     let value = r#"(?:"([^"]+)|'([^']+)|([^\s"'&,;]+))"#;
     [
         r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY.*?(?:-----END [A-Z ]*-----|$))",
-        r"\b((?:[sprw]k|gh[pousr]|github_pat|glpat|xox[a-z]|xapp|hf|npm|pypi|whsec|shpat|sbp|ntn|tvly|lin_api|dop_v1)[-_][\w-]{12,})",
-        r"\b((?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w.-]{20,}|SG\.[\w.-]{30,})",
-        r"\b(eyJ[\w-]{5,}\.[\w-]{5,}\.[\w-]*)",
-        r"\b(?i:bearer|basic)\s+([\w.~+/=-]{8,})",
+        r"\b((?:[sprw]k|gh[pousr]|github_pat|glpat|xox[a-z]|xapp|hf|npm|pypi|whsec|shpat|sbp|ntn|tvly|lin_api|dop_v1)[-_][[:word:]-]{12,})",
+        r"\b((?:AKIA|ASIA)[A-Z0-9]{16}|AIza[[:word:]-]{30,}|ya29\.[[:word:].-]{20,}|SG\.[[:word:].-]{30,})",
+        r"\b(eyJ[[:word:]-]{5,}\.[[:word:]-]{5,}\.[[:word:]-]*)",
+        r"\b(?i:bearer|basic)\s+([[:word:].~+/=-]{8,})",
         r"\b(?i:api|secret|token)_([A-Za-z0-9]{16,})",
         r"://([^\s/:]+:[^\s\d/]\S*|[^\s/]+)@",
-        r"\b(?:mysql\w*|mariadb|sshpass|mongosh?|ldap\w+|(?:docker|podman|helm|az)\s+login)\b[^|;&\n]*?\s-[pw]\s?(\S+)",
+        r"\b(?:mysql[[:word:]]*|mariadb|sshpass|mongosh?|ldap[[:word:]]+|(?:docker|podman|helm|az)\s+login)\b[^|;&\n]*?\s-[pw]\s?(\S+)",
         r"\b(?:redis|valkey)-cli\b[^|;&\n]*?\s-a\s?(\S+)",
-        r"\b(?:echo|printf)\s+([^|]+)\|\s*(?:sudo\s+-\w*S|chpasswd|passwd|[^|]*--password-stdin)",
-        &format!(r"<[\w:-]*{SECRET_NAME}>([^<]+)"),
+        r"\b(?:echo|printf)\s+([^|]+)\|\s*(?:sudo\s+-[[:word:]]*S|chpasswd|passwd|[^|]*--password-stdin)",
+        &format!(r"<[[:word:]:-]*{SECRET_NAME}>([^<]+)"),
         r"(?:^|\s)(?:-u|--user)[ =]?[^\s:]+:(\S+)",
         &format!(r#"{SECRET_NAME}(?:[_-](?i:id|value))?\\?["']?\s*[=:]\s*(?:(?i:bearer|basic|token)\s+)?\\?{value}"#),
-        &format!(r"(?:^|\s)--?[\w-]*{SECRET_NAME}\s+{value}"),
+        &format!(r"(?:^|\s)--?[[:word:]-]*{SECRET_NAME}\s+{value}"),
     ]
     .map(fixed)
     .into()
