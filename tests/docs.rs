@@ -1,16 +1,19 @@
 //! The policies and commands that the manual shows.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use crate::support::*;
 
-/// Each fenced block of this language, in the README and under docs/.
+fn pages() -> impl Iterator<Item = PathBuf> {
+    let files = fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    files
+        .filter(|path| path.extension().is_some_and(|end| end == "md"))
+        .chain([root().join("README.md")])
+}
+
+/// Each fenced block of this language.
 fn blocks(language: &str) -> Vec<String> {
-    let pages = fs::read_dir(root().join("docs"))
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .chain([root().join("README.md")]);
-    let text: String = pages.map(|page| fs::read_to_string(page).unwrap()).collect();
+    let text: String = pages().map(|page| fs::read_to_string(page).unwrap()).collect();
     let blocks: Vec<_> = text
         .split(&format!("```{language}\n"))
         .skip(1)
@@ -38,6 +41,7 @@ fn every_command_prints_what_is_shown() {
     for block in blocks("console") {
         let scene = Scene::new("");
         std::os::unix::fs::symlink(root().join("policies"), scene.path("policies")).unwrap();
+        fs::create_dir(scene.path("state")).unwrap();
         for step in format!("\n{block}").split("\n$ ").skip(1) {
             let (line, shown) = step.split_once('\n').unwrap_or((step, ""));
             assert!(!line.contains("mcpward run"), "a host-wide agent runs only in a guest");
@@ -51,6 +55,7 @@ fn every_command_prints_what_is_shown() {
                 "servers",
                 "events",
                 "why",
+                "lift",
                 "pins",
                 "policy suggest",
                 "policy replay",
@@ -61,6 +66,7 @@ fn every_command_prints_what_is_shown() {
                     &format!("mcpward {command} --state-dir state"),
                 )
             });
+            let line = line.replace("--state-dir state verify", "verify --state-dir state");
             let finished = scene.run(&format!("sh -c {}", quote(&format!("exec 2>&1; {line}"))));
             for expected in shown.lines().map(|line| line.split('…').next().unwrap()) {
                 assert!(
@@ -69,6 +75,40 @@ fn every_command_prints_what_is_shown() {
                 );
             }
             assert!(finished.status == 0 || !shown.trim().is_empty(), "{line}: {finished:?}");
+        }
+    }
+}
+
+#[test]
+fn every_link_leads_somewhere() {
+    let anchor = |heading: &str| {
+        heading
+            .trim_start_matches(['#', ' '])
+            .to_lowercase()
+            .replace(|c: char| c.is_ascii_punctuation() && c != '-', "")
+            .replace(' ', "-")
+    };
+    for page in pages() {
+        let text = fs::read_to_string(&page).unwrap();
+        for link in text
+            .split("](")
+            .skip(1)
+            .map(|rest| rest.split(')').next().unwrap())
+            .filter(|link| !link.starts_with("http"))
+        {
+            let (file, section) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_section = || {
+                fs::read_to_string(&target)
+                    .unwrap()
+                    .lines()
+                    .any(|line| line.starts_with('#') && anchor(line) == section)
+            };
+            assert!(
+                target.exists() && (section.is_empty() || has_section()),
+                "{}: {link}",
+                page.display()
+            );
         }
     }
 }
