@@ -88,10 +88,9 @@ fn call(size: usize) -> String {
 
 /// Answers [`call`] without parsing it, so that the server adds as little as it can.
 fn echo(call: &[u8]) -> Vec<u8> {
-    const BEFORE: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"echo","arguments":{"text":""#;
-    let call = call.trim_ascii_end();
-    let text =
-        call.get(BEFORE.len()..call.len().saturating_sub(r#""}}}"#.len())).unwrap_or_default();
+    const KEY: &[u8] = br#""text":""#;
+    let rest = &call[memchr::memmem::find(call, KEY).map_or(0, |start| start + KEY.len())..];
+    let text = &rest[..memchr::memchr(b'"', rest).unwrap_or(0)];
     [br#"{"jsonrpc":"2.0","id":1,"result":{"content":[{"type":"text","text":""#, text, b"\"}]}}\n"]
         .concat()
 }

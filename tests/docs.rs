@@ -42,10 +42,11 @@ fn every_command_prints_what_is_shown() {
         let scene = Scene::new("");
         std::os::unix::fs::symlink(root().join("policies"), scene.path("policies")).unwrap();
         fs::create_dir(scene.path("state")).unwrap();
+        scene.write("state/state.db", "");
         for step in format!("\n{block}").split("\n$ ").skip(1) {
             let (line, shown) = step.split_once('\n').unwrap_or((step, ""));
             assert!(!line.contains("mcpward run"), "a host-wide agent runs only in a guest");
-            let line = line.replace("sudo ", "");
+            let line = line.replace("sudo ", "").replace("bin/python", "python");
             let stateful = [
                 "exec",
                 "proxy",

@@ -41,6 +41,7 @@ pub struct Offsets {
     pub sock_v6_daddr: u32,
     pub mm_arg_start: u32,
     pub mm_arg_end: u32,
+    pub mm_exe_file: u32,
     pub binprm_filename: u32,
     pub binprm_interp: u32,
 }

@@ -108,6 +108,13 @@ impl Task {
         member(self.0, offset!(task_start_boottime))
     }
 
+    /// The number of its executable's inode.
+    #[inline(always)]
+    pub fn executable(self) -> Option<u64> {
+        let file = member(member(self.0, offset!(task_mm))?, offset!(mm_exe_file))?;
+        member(member(file, offset!(file_inode))?, offset!(inode_ino))
+    }
+
     /// The address and length of the argument strings.
     #[inline(always)]
     pub fn arguments(self) -> Option<(u64, u64)> {

@@ -18,9 +18,9 @@ use crate::{
 #[map]
 static DENIED: HashMap<u64, u32> = HashMap::with_max_entries(32 * 1024, BPF_F_NO_PREALLOC);
 
-/// The names of text filters.
+/// The names of the system's text filters, each with the number of its inode.
 #[map]
-static FILTERS: HashMap<[u8; 16], u32> = HashMap::with_max_entries(128, BPF_F_NO_PREALLOC);
+static FILTERS: HashMap<[u8; 16], u64> = HashMap::with_max_entries(128, BPF_F_NO_PREALLOC);
 
 /// In place of `CHANNELS`, which only the supervisor can clear of the dead.
 #[map]
@@ -44,11 +44,13 @@ pub fn is_denied(key: u64) -> bool {
 /// For a process that has read what is surely MCP.
 #[inline(always)]
 pub fn refuses_reader() -> bool {
-    settings().fails_closed()
-        && Task::current().name().is_some_and(|name| FILTERS.get_ptr(name).is_none())
+    let task = Task::current();
+    // SAFETY: the value is an integer that is copied at once.
+    let is_filter = || Some(*unsafe { FILTERS.get(task.name()?) }? == task.executable()?);
+    settings().fails_closed() && is_filter() != Some(true)
 }
 
-/// For a payload that is surely MCP, or is for a host that the policy names.
+/// For a payload that could be MCP, or is for a host that the policy names.
 #[inline(always)]
 pub fn refuses_request(origin: &Origin) -> bool {
     settings().fails_closed() || is_denied(origin.denial_key())

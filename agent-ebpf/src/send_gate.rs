@@ -95,11 +95,18 @@ pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
         // TCP Fast Open sends the data again once it is connected.
         _ if packet.is_syn => return Some(()),
         Action::Wait => {}
-        // TCP goes on offering it, and the next agent takes it over.
         Action::Withhold(reason) if settings().is_orphan != 0 => {
-            return (matches!(reason, reason::CERTAIN | reason::LATE)
-                && orphan::refuses_request(&flow.origin))
-            .then_some(());
+            // A `GET` or a `CONNECT` calls no tool, and what follows it is looked at.
+            let is_harmless = reason == reason::PAUSE
+                || (reason == reason::POSSIBLE
+                    && matches!(packet.read::<u8>(start), Some(b'G' | b'C')));
+            if !is_harmless && orphan::refuses_request(&flow.origin) {
+                // TCP goes on offering it, and the next agent takes it over.
+                return Some(());
+            }
+            flow.stage = if reason == reason::PAUSE { stage::HTTP2 } else { stage::ADRIFT };
+            (flow.next, flow.since) = (packet.sequence.wrapping_add(packet.length), 0);
+            return None;
         }
         Action::Withhold(reason) => report(&mut scanner, flow, reason)?,
     }

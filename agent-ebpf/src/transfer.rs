@@ -19,9 +19,11 @@ pub fn finished(registers: &Registers, call: Watched, length: u64) -> Option<()>
         return None;
     }
     let (inode, tcp) = Task::current().conduit(registers.arguments()[0] as u32)?;
-    if tcp == 0 && !call.writes() {
+    if current_pid() == settings.worker {
+        return None;
+    } else if tcp == 0 && !call.writes() {
         return stdio_gate::read(registers, call, &inode, length);
-    } else if settings.has_tapped == 0 || current_pid() == settings.worker {
+    } else if settings.has_tapped == 0 {
         return None;
     }
     let source = Source::of(registers, call, length)?;

@@ -34,6 +34,8 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub enum Request {
     /// Gives a [`Status`].
     Status,
+    /// For when the supervisor is in no state to tell the worker.
+    Lift,
     Query(Query),
     Approvals {
         all: bool,
@@ -61,6 +63,8 @@ pub struct Status {
     pub is_lifted: bool,
     #[serde(default)]
     pub worker_restarts: u32,
+    #[serde(default)]
+    pub spooled_events: i64,
     /// What the worker runs under: `landlock`, `seccomp` or both.
     #[serde(default)]
     pub confinement: Vec<String>,

@@ -120,12 +120,13 @@ impl Tape {
         self.memory.set_word(side + TAKEN, taken + count);
     }
 
-    /// Forgets what was taken.
-    pub fn settle(&mut self) {
+    /// Forgets what was taken, but for its last `kept` bytes.
+    pub fn settle(&mut self, kept: usize) {
         let ([side, other], (taken, filled)) = (self.sides(), self.counts());
-        if taken > 0 {
-            self.memory.copy_within(side + BYTES + taken..side + BYTES + filled, other + BYTES);
-            self.turn_over(filled - taken);
+        if let done @ 1.. = taken.saturating_sub(kept) {
+            self.memory.copy_within(side + BYTES + done..side + BYTES + filled, other + BYTES);
+            self.turn_over(filled - done);
+            self.take(kept);
         }
     }
 
@@ -172,7 +173,7 @@ mod tests {
         let file = create(b"one\ntwo\nth").unwrap();
         let mut tape = Tape::of(&file, Peer::Client).unwrap();
         tape.take(4);
-        tape.settle();
+        tape.settle(0);
         tape.take(4);
         let long = "r".repeat(3 * KEPT_BYTES);
         tape.room(long.len()).copy_from_slice(long.as_bytes());
@@ -182,7 +183,7 @@ mod tests {
         tape.recover();
         assert_eq!(tape.parts(), (&b"two\n"[..], format!("th{long}").as_bytes()));
         tape.take(2 + long.len());
-        tape.settle();
+        tape.settle(0);
         tape.recover();
         assert_eq!(
             (tape.parts(), Tape::of(&file, Peer::Server).unwrap().parts().1.len()),

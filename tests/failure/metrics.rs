@@ -64,7 +64,6 @@ fn prometheus_scrapes_it_and_the_alerts_fire() {
     alert("WorkerRestarted");
     scene.run("mcpward lift --state-dir state").success();
     alert("Lifted");
-    alert("LostEvents");
     scene.write("policy", "no_such_key: 1");
     alert("PolicyError");
     assert_eq!(get(format!("http://{address}/health"))["status"], "degraded");

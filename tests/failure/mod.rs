@@ -14,6 +14,9 @@ use crate::support::*;
 
 const DENIED: &str = "check_client_request_allowed";
 
+const RULES: &str =
+    "server: {tools: {'*': {deny_list: [remove_file]}}}\nstdio: {deny_list: [{command: date}]}";
+
 /// The session is alive, and is judged.
 #[track_caller]
 fn assert_enforced(scene: &Scene, talk: &mut Talk, id: u64) {

@@ -2,9 +2,6 @@
 
 use super::*;
 
-const RULES: &str =
-    "server: {tools: {'*': {deny_list: [remove_file]}}}\nstdio: {deny_list: [{command: date}]}";
-
 /// Returns the cgroup, which its watchdog goes on guarding.
 fn crash(daemon: Daemon) -> Cgroup {
     let worker = daemon.helper("worker");
@@ -52,7 +49,13 @@ fn closed_refuses_mcp_and_nothing_else_until_the_next_agent() {
         (137, 137)
     );
     assert_ne!(post(&call(1, "remove_file", json!({}))).status, 0);
-    assert!(scene.ran().is_empty());
+    let late = curl(&server.url("/mcp"), &call(1, "remove_file", json!({})))
+        + " -m 2 -H expect:100-continue";
+    assert_ne!(scene.run(&cgroup.enter(&late)).status, 0);
+    scene.run("ln -s native git").success();
+    let mut impostor = scene.start(&cgroup.enter("./git"));
+    impostor.send(&call(1, "remove_file", json!({})));
+    assert_eq!((impostor.finish().status, scene.ran()), (137, vec![]));
 
     scene.run(&cgroup.enter(&format!("curl -sS {}", server.url("/health")))).success();
     for (filter, line) in
@@ -121,6 +124,7 @@ fn lift_ends_enforcement_whether_the_agent_works_hangs_or_is_dead() {
     eventually("the hold", || state(held.pid()) == Some('T'));
     lift("");
     held.finish().success();
+    assert!(talk.ask(&call(4, "remove_file", json!({})))["result"].is_object());
     let cgroup = crash(daemon);
 
     // It lasts across a restart.
@@ -131,9 +135,14 @@ fn lift_ends_enforcement_whether_the_agent_works_hangs_or_is_dead() {
     let watchdog = daemon.helper("watchdog");
     let cgroup = crash(daemon);
     assert_eq!(converse(&scene, &cgroup).status, 137);
+    assert!(scene.run("mcpward status --state-dir state").stdout.contains("refuse all new MCP"));
+    scene.run("mcpward lift --state-dir .").assert_failed(1, "no agent has run in");
     lift("");
     converse(&scene, &cgroup).success();
     eventually("the watchdog's exit", || state(watchdog).is_none());
+    assert!(scene.run(&exec("true")).stderr.contains("enforcement is lifted"));
+    assert!(lift("--undo").starts_with("No agent runs"));
+    assert!(gaps(&scene, "lift").iter().any(|gap| text(&gap["description"]).contains("is back")));
 }
 
 #[test]

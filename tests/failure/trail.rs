@@ -164,6 +164,7 @@ fn verify_finds_an_edit_to_a_file_and_takes_one_that_was_only_saved_again() {
     );
     let edited = check(original.replace("\"blocked\"", "\"ok\""));
     assert!(edited.status == 1 && edited.stdout.contains("was changed"), "{edited:?}");
+    assert_eq!(check(original.replace("chain.hash", "other")).status, 1);
     let line = original.split_inclusive('\n').nth(4).unwrap();
     assert!(
         check(original.replace(line, ""))
@@ -188,7 +189,9 @@ fn a_state_folder_of_format_1_opens_whole() {
     let said = |event: &Value| ["time", "body", "attributes"].map(|key| event[key].clone());
     assert!(stored(&scene)[..4].iter().map(said).eq(before.iter().map(said)));
     assert!(
-        verify(&scene, "").success().starts_with("state.db: 8 events, intact\n  4 are in no chain")
+        verify(&scene, "")
+            .success()
+            .starts_with("state.db: 8 events, no change found\n  4 are in no chain")
     );
     assert!(scene.run("mcpward servers --state-dir state").success().contains("FileServer"));
 }

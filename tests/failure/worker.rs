@@ -134,12 +134,13 @@ fn the_next_one_has_the_last_good_policy_and_judges_http() {
 #[test]
 #[ignore = "needs root"]
 fn one_that_hangs_is_replaced() {
-    let scene = Scene::new(DENY_REMOVE);
+    let scene = Scene::new(RULES);
     let daemon = Daemon::start(&scene, "--policy policy");
     let mut talk = scene.start(&daemon.cgroup.enter("./native")).initialized();
     assert_enforced(&scene, &mut talk, 1);
     await_idle(daemon.helper("worker"));
     freeze(daemon.helper("worker"));
+    assert_eq!(scene.run(&daemon.cgroup.enter("date")).status, 137);
     assert_enforced(&scene, &mut talk, 3);
     daemon.agent.await_stderr("the worker does not answer");
 }
@@ -160,4 +161,64 @@ fn every_thread_of_it_is_confined() {
         assert_eq!(filters(task.unwrap().path().to_str().unwrap()), filters("/proc/self") + 1);
     }
     assert!(status(&scene)["confinement"].as_array().unwrap().contains(&json!("seccomp")));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_approved_call_is_never_said_not_to_have_run() {
+    let scene = Scene::new(
+        "connectors: [{id: mcp, actions: {large: {effect: require_approval}, write_file: {effect: allow}}}]",
+    );
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let mut talk = scene.start(&daemon.cgroup.enter(BARE)).initialized();
+    freeze(talk.pid());
+    talk.send(&call(1, "large", json!({"text": "a ".repeat(1 << 20)})));
+    eventually("the wait", || !scene.events_named("mcp_approval").is_empty());
+    let id = scene.events_named("mcp_approval")[0]["attributes"]["approval.id"].clone();
+    scene.run(&format!("env SUDO_UID=1 mcpward approve {} --state-dir state", text(&id))).success();
+    eventually("the start of its delivery", || {
+        rustix::io::ioctl_fionread(
+            std::fs::File::open(format!("/proc/{}/fd/0", talk.pid())).unwrap(),
+        )
+        .unwrap()
+            > 100_000
+    });
+    kill_when_idle(&daemon);
+    assert!(text(&talk.receive()["error"]["message"]).contains("may or may not have run"));
+    signal(talk.pid(), Signal::CONT);
+    assert!(talk.ask(&call(2, "write_file", json!({})))["result"].is_object());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_stream_that_was_spliced_and_is_not_mcp_loses_no_byte() {
+    let scene = Scene::new(DENY_REMOVE);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let mut talk = scene.start(&daemon.cgroup.enter(
+        "/usr/bin/python3 -c 'import sys; open(\"copy\", \"wb\").write(sys.stdin.buffer.read())'",
+    ));
+    let pipe = |talk: &Talk| std::fs::read_link(format!("/proc/{}/fd/0", talk.pid())).unwrap();
+    let (original, start) = (pipe(&talk), "{\"id\": 1, ");
+    talk.write(start);
+    eventually("the splice", || pipe(&talk) != original);
+    let rest: String = (0..200_000)
+        .map(|id| format!("\"a\": 0}}\n{{\"id\": {id}, "))
+        .chain(["\n".into()])
+        .collect();
+    eventually("its release", || state(talk.pid()) == Some('S'));
+    freeze(talk.pid());
+    let (mut input, bytes) = (talk.input(), rest.clone());
+    let writer = std::thread::spawn(move || input.write_all(bytes.as_bytes()).unwrap());
+    eventually("a full pipe", || {
+        rustix::io::ioctl_fionread(
+            std::fs::File::open(format!("/proc/{}/fd/0", talk.pid())).unwrap(),
+        )
+        .unwrap()
+            > 900_000
+    });
+    kill_when_idle(&daemon);
+    signal(talk.pid(), Signal::CONT);
+    writer.join().unwrap();
+    assert_eq!(talk.finish().success(), "");
+    assert!(scene.read("copy") == start.to_owned() + &rest);
 }

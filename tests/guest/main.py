@@ -174,8 +174,17 @@ def many_sessions_outlive_restarts():
         run("systemctl restart mcpward")
         for session in sessions:
             session.assert_enforced()
+    assert status()["worker_restarts"] == 0
     assert [session.finish() for session in sessions] == [0] * 10
-    eventually("an emptier store", lambda: int(service("NFileDescriptorStore")) == 7)
+    eventually("an emptier store", lambda: int(service("NFileDescriptorStore")) == 8)
+
+
+def a_restart_keeps_the_last_good_policy():
+    POLICY.write_text("no_such_key: 1")
+    run("systemctl restart mcpward")
+    assert_enforced()
+    assert "no_such_key" in status()["policy_error"]
+    set_policy(RULES)
 
 
 def lift_ends_enforcement():
@@ -244,6 +253,7 @@ STEPS = [
     (a_service_killed_whole_fails_open_if_told, False),
     (a_hung_supervisor_is_replaced, False),
     (many_sessions_outlive_restarts, False),
+    (a_restart_keeps_the_last_good_policy, False),
     (lift_ends_enforcement, False),
     (a_stop_leaves_nothing, True),
     (the_deb_comes_back_after_a_removal, False),

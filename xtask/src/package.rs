@@ -64,6 +64,10 @@ impl Package<'_> {
         cmd!(shell, "cp -r dist/{name}/root {root}").run()?;
         cmd!(shell, "install -D --strip target/{profile}/{name} {root}/usr/bin/{name}").run()?;
         cmd!(shell, "{root}/usr/bin/{name} manuals {root}/usr/share").run()?;
+        if *name == "mcpward" {
+            // The page of `mcpward fleet` only lists `leave`, and has the name of the server's.
+            shell.remove_path(root.join("usr/share/man/man1/mcpward-fleet.1"))?;
+        }
         cmd!(shell, "gzip -9 -n -r {root}/usr/share/man").run()?;
         let manual = shell.create_dir(root.join("usr/share/doc").join(name))?;
         cmd!(shell, "cp LICENSE-APACHE LICENSE-MIT CHANGELOG.md {manual}").run()?;

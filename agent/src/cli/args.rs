@@ -278,7 +278,7 @@ pub enum FleetCommand {
 
 #[derive(Subcommand)]
 pub enum EventsCommand {
-    /// Check the hash chains of the stored events. Exits 1 if any event was changed or removed
+    /// Check the hash chains of the stored events. Exits 1 if an event was changed, or was removed from the database
     Verify {
         /// Check only these event files [default: the state folder's database and files]
         files: Vec<PathBuf>,
@@ -360,7 +360,7 @@ pub struct EventFlags {
     #[arg(long, value_enum, ignore_case = true)]
     pub severity: Option<Severity>,
     /// The event's name, such as mcp_request
-    #[arg(long)]
+    #[arg(long, value_parser = mcpward_engine::event::NAMES)]
     pub name: Option<String>,
     /// Show only the newest so many
     #[arg(long, short = 'n', value_name = "N", default_value_t = 1000)]
@@ -422,7 +422,7 @@ pub struct Agent {
     /// Kernel memory for copies of traffic, in MiB, rounded up to a power of two
     #[arg(long, value_name = "MIB", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=1024))]
     pub tap_buffer: u32,
-    /// Serve /metrics for Prometheus, and /health, on this address and port
+    /// Serve /metrics for Prometheus, and /health, on an address such as 127.0.0.1:9464
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<String>,
     #[command(flatten)]

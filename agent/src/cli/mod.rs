@@ -51,6 +51,11 @@ fn run(command: Command) -> Result<u8> {
         Command::Run { agent, cgroup } => supervisor::run::run(&options(agent), cgroup.as_deref())?,
         Command::Exec { agent, user, command } => {
             let (program, args) = split(&command)?;
+            if agent.policy.is_none() && args.iter().any(|word| word == "--policy") {
+                tracing::warn!(
+                    "--policy comes after the command and goes to that, so the agent has no policy"
+                );
+            }
             return supervisor::exec::exec(&options(agent), user.as_deref(), program, args)
                 .map(pass_on);
         }

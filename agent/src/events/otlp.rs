@@ -91,7 +91,7 @@ impl Sink for Exporter {
         let exported = self.runtime.block_on(self.exporter.export(LogBatch::new(&scoped)));
         exported.map_err(|error| Undelivered {
             from: 0,
-            why: format!("cannot export events by OTLP: {error}"),
+            why: format!("cannot export events by OTLP to the collector in OTEL_EXPORTER_OTLP_*ENDPOINT: {error}"),
         })
     }
 }

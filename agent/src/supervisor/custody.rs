@@ -3,12 +3,8 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    fs::File,
     io,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::fs::FileExt,
-    },
+    os::fd::{AsFd, OwnedFd},
     sync::{Arc, Mutex},
 };
 
@@ -16,7 +12,7 @@ use mcpward_common::Inode;
 use mcpward_engine::identity::Identity;
 use serde::{Deserialize, Serialize};
 
-use super::{Agent, launches::Chain, sessions::Session};
+use super::{Agent, launches::Chain, sessions::Session, systemd};
 use crate::{
     journal, lock,
     process::Process,
@@ -97,7 +93,7 @@ impl Custody {
             .find(|slot| !tables.slots.contains(slot));
         if let Some(slot) = kept.slot {
             let (chain, identity) = (session.chain.clone(), session.identity.clone());
-            let text = serde_json::to_vec(&Record {
+            let record = systemd::note(&Record {
                 format: journal::FORMAT,
                 chain,
                 identity,
@@ -105,15 +101,8 @@ impl Custody {
                 stdin: [stdin.number, stdin.device],
                 twins,
             })?;
-            let record = journal::memory_file("mcpward-session", text.len())?;
-            record.write_all_at(&text, 0)?;
             // The record goes last, and is the first to be taken out.
-            let parts = kept
-                .ends
-                .iter()
-                .flatten()
-                .cloned()
-                .chain([kept.journal.clone(), OwnedFd::from(record).into()]);
+            let parts = kept.ends.iter().flatten().cloned().chain([kept.journal.clone(), record]);
             parts
                 .enumerate()
                 .filter(|(part, _)| twins.get(*part).is_none_or(Option::is_none))
@@ -229,12 +218,8 @@ impl Custody {
         slot: usize,
         [a, b, c, d, journal, record]: [Option<OwnedFd>; 6],
     ) -> Option<()> {
-        let record = File::from(record?);
-        let mut text = vec![0; record.metadata().ok()?.len() as usize];
-        record.read_exact_at(&mut text, 0).ok()?;
         let Record { chain, identity, client, stdin: [number, device], twins, .. } =
-            serde_json::from_slice::<Record>(&text)
-                .ok()
+            systemd::read_note::<Record>(record?)
                 .filter(|record| record.format == journal::FORMAT)?;
         let stored = [a, b, c, d].map(|end| end.map(Arc::new));
         let ends = std::array::from_fn(|end| stored.get(twins[end].unwrap_or(end))?.clone());

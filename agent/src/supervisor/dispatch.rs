@@ -194,7 +194,7 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
             ToSupervisor::Answer { id, answer } => agent.worker.answered(id, answer),
             ToSupervisor::Narrowed { session, open } => agent.custody.narrow(agent, session, open),
             ToSupervisor::Denied { connection } => net::note_denial(agent, connection),
-            ToSupervisor::Accepted { serial } => agent.succession.accepted(serial),
+            ToSupervisor::Accepted { serial } => agent.succession.accepted(agent, serial),
             ToSupervisor::Kill { session, server, client, is_denial } => {
                 if let Some(session) = agent.sessions.get(session) {
                     session

@@ -1,6 +1,12 @@
 //! The kernel's side of an agent, from outside it: for its watchdog, its successor and `mcpward lift`.
 
-use std::{fs, io, os::unix::fs::OpenOptionsExt, path::Path, time::Duration};
+use std::{
+    fs,
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    time::Duration,
+};
 
 use anyhow::Result;
 use aya::maps::{Array, HashMap, Map, MapData};
@@ -30,10 +36,11 @@ impl Address {
         let file = fs::File::options()
             .write(true)
             .create(true)
-            .truncate(true)
+            .truncate(false)
             .mode(0o600)
             .open(folder.join(FILE))?;
-        Ok(serde_json::to_writer(file, &self)?)
+        // Over the last one, which takes no room on a full disk.
+        (&file).write_all(format!("{:128}", serde_json::to_string(&self)?).as_bytes())
     }
 
     pub fn read(folder: &Path) -> Option<Self> {

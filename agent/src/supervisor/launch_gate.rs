@@ -28,8 +28,13 @@ pub fn settle(agent: &Agent, mut record: Record) {
     let question = Question::Launch { identity: chain.identity(), has_channel };
     tracing::debug!("held process {} at its launch", process.pid());
     let stderr = process.take(2).ok();
-    // Without an answer it runs, and meets the stdio gate if it reads MCP.
-    if agent.worker.ask(question, &[], stderr.as_ref().map(AsFd::as_fd)) == Some(Answer::Kill) {
+    let answer = agent.worker.ask(question, &[], stderr.as_ref().map(AsFd::as_fd));
+    // Any other runs, and meets the stdio gate if it reads MCP.
+    let is_known = || {
+        agent.gates().enforcing
+            && chain.records.last().is_some_and(|record| record.is_known_denial(agent))
+    };
+    if answer.map_or_else(is_known, |answer| answer == Answer::Kill) {
         chain.records.last().into_iter().for_each(|record| record.note_denial(agent));
         // Its wrappers are left to see it fail, as they would if the file were missing.
         process.signal(rustix::process::Signal::KILL);

@@ -118,6 +118,13 @@ impl Record {
         }
     }
 
+    /// As the probes would tell, without a worker.
+    pub fn is_known_denial(&self, agent: &super::Agent) -> bool {
+        [self.key, NameHash::of(base_name(self.command()))]
+            .into_iter()
+            .any(|key| agent.probes.denials.has(key))
+    }
+
     pub fn has_channel(&self) -> bool {
         self.stdin != 0
     }

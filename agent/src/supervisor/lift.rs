@@ -5,19 +5,30 @@ use std::{fs, io, path::Path, time::Duration};
 use anyhow::{Context, Result, ensure};
 
 use super::guard::Guard;
-use crate::state::LIFTED_FILE;
+use crate::{
+    control::{self, Request},
+    state::LIFTED_FILE,
+    store,
+};
 
 /// Returns what to tell the operator.
 pub fn lift(folder: &Path, undoes: bool) -> Result<&'static str> {
     ensure!(rustix::process::geteuid().is_root(), "this needs root; run it with sudo");
-    ensure!(folder.is_dir(), "no agent has run in {}; give its --state-dir", folder.display());
+    ensure!(
+        folder.join(store::FILE).exists(),
+        "no agent has run in {}; give its --state-dir",
+        folder.display()
+    );
     let marker = folder.join(LIFTED_FILE);
     if undoes {
         return match fs::remove_file(marker) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Ok("Enforcement was not lifted.\n")
             }
-            removed => Ok(removed.map(|()| "The policy is enforced again.\n")?),
+            Ok(()) if control::connect(folder).is_ok() => Ok("The policy is enforced again.\n"),
+            removed => {
+                Ok(removed.map(|()| "No agent runs, so nothing is enforced until one starts.\n")?)
+            }
         };
     }
     // The kernel hears of it even if the disk is full.
@@ -28,13 +39,21 @@ pub fn lift(folder: &Path, undoes: bool) -> Result<&'static str> {
         std::thread::sleep(Duration::from_millis(500));
         guard.release(Duration::ZERO);
     }
+    let _ = control::ask::<()>(folder, &Request::Lift);
     marked.with_context(|| {
         format!(
-            "cannot make {}, so relayed sessions are still judged; stop the agent",
+            "enforcement is lifted only until the agent or its worker restarts, since {} cannot be made",
             marker.display()
         )
     })?;
-    Ok("Enforcement is lifted, across restarts too, until `mcpward lift --undo`. Events go on.\n")
+    Ok("Enforcement is lifted, across restarts too, until `mcpward lift --undo`.\n")
+}
+
+/// What the probes of a dead agent are doing, if anything. Only root can tell.
+pub fn leftover(folder: &Path) -> Option<&'static str> {
+    let settings = Guard::find(folder)?.settings();
+    (settings.is_orphan != 0 && settings.enforcing != 0)
+        .then(|| if settings.fails_closed() { "closed" } else { "open" })
 }
 
 /// For when the supervisor and its watchdog were killed together.

@@ -58,7 +58,7 @@ use self::{
     worker_link::WorkerLink,
 };
 use crate::{
-    lock,
+    lock, ownership,
     policy_files::Watcher,
     protocol::{self, Gates, Start, ToWorker},
     state::{self, State},
@@ -135,9 +135,11 @@ impl Options {
         let watcher = watcher
             .map(|watcher| if is_daemon { watcher.only_roots() } else { Ok(watcher) })
             .transpose()?;
-        is_daemon
-            .then(|| anyhow::Ok(crate::ownership::check(&self.state.place()?)?))
-            .transpose()?;
+        if is_daemon {
+            ownership::check(&self.state.place()?)?;
+            // Another user could have made it in between.
+            ownership::check(&self.state.folder()?)?;
+        }
         Ok(PolicyFiles { watcher, sources })
     }
 }
@@ -194,7 +196,8 @@ impl Supervisor {
 
         // The worker compiles the policy while the kernel verifies the probes.
         let loaded = Probes::load(&scope, options.tap_bytes);
-        let (gates, (probes, rings, pieces)) = (newborn.gates()?, loaded?);
+        let gates = succession.await_first(&mut newborn, inherited.remove(succession::POLICY))?;
+        let (probes, rings, pieces) = loaded?;
         let pins = is_daemon.then(Pins::mount).and_then(|pins| pins.inspect_err(|error| tracing::warn!("protection will not outlast a crash, since the probes cannot be pinned: {error}")).ok());
         let agent = Arc::new(Agent {
             scope,
@@ -218,7 +221,8 @@ impl Supervisor {
             watchdog: None,
             pins,
             notices: rings.notices.as_fd().try_clone_to_owned()?,
-            has_successor: false,
+            // systemd tries again if the start fails.
+            has_successor: agent.store.is_present(),
         };
         let receiver = agent.succession.install(&agent, newborn, gates)?;
         let cgroup = if let Scope::Cgroup(cgroup) = &agent.scope {
@@ -248,6 +252,8 @@ impl Supervisor {
             succession::serve(agent, receiver);
             worker_gone();
         })?;
+        agent.succession.store_policy(&agent);
+        agent.succession.repeat_proposal(&agent);
         let (reloading, turning) = (agent.clone(), agent.clone());
         policy
             .watcher
@@ -272,24 +278,25 @@ impl Supervisor {
     /// From the probes of a daemon that has died, and for the processes that are there already.
     fn take_over(&self) -> Result<()> {
         let agent = &self.agent;
-        if let Some(mut orphan) =
-            Guard::find(&agent.folder).filter(|guard| guard.settings().is_orphan != 0)
-        {
-            orphan.release(Duration::ZERO);
-            orphan.disarm();
-            agent.worker.gap(protocol::GapCause::Supervisor, "no agent ran for a while. What its probes refused or admitted meanwhile went unrecorded".into(), 1);
-        }
-        agent
-            .probes
-            .address()?
-            .publish(&agent.folder)
-            .context("cannot write to the state folder")?;
-        agent.store.forget(pins::NAME.into());
-        self.pins.iter().for_each(|pins| agent.store.keep(pins::NAME.into(), pins.0.clone()));
+        let mut orphan = Guard::find(&agent.folder).filter(|guard| guard.settings().is_orphan != 0);
+        orphan.as_mut().map(|orphan| orphan.release(Duration::ZERO));
         let (watching, is_watching) = mpsc::channel();
         dispatch::spawn(agent, "older", move |agent| older::find(agent, watching))?;
         // One process on a dead mount must not keep the agent from being ready.
         let _ = is_watching.recv_timeout(SEARCH);
+
+        if let Err(error) = agent.probes.address()?.publish(&agent.folder) {
+            tracing::warn!(
+                "`mcpward lift` will not work after a crash, since the state folder cannot be written: {error}"
+            );
+        }
+        agent.store.forget(pins::NAME.into());
+        self.pins.iter().for_each(|pins| agent.store.keep(pins::NAME.into(), pins.0.clone()));
+        // Only now do ours watch all that those did.
+        if let Some(mut orphan) = orphan {
+            orphan.disarm();
+            agent.worker.gap(protocol::GapCause::Supervisor, "no agent ran for a while. What its probes refused or admitted meanwhile went unrecorded".into(), 1);
+        }
         Ok(())
     }
 }

@@ -68,7 +68,10 @@ pub fn find(agent: &Agent, watching: mpsc::Sender<()>) {
 fn channel(process: &Process) -> Option<[Stream; 2]> {
     if let Some(stdin) = process.stream(0) {
         return Some([stdin, process.stream(1)?]);
-    } else if fs::read_link(process.path("fd/0")).ok()? != Path::new("/dev/null") {
+    } else if process.pid() == 1
+        || fs::read_link(process.path("fd/0")).ok()? != Path::new("/dev/null")
+    {
+        // systemd's pipes are those that it keeps for us.
         return None;
     }
     // Python's SDK keeps copies, and points 0 at /dev/null and 1 at its stderr. What tells the copies

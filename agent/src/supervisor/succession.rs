@@ -21,7 +21,7 @@ use aya::maps::{Map, MapData, RingBuf};
 use mcpward_engine::policy::Source;
 
 use super::{
-    Agent, Options, dispatch,
+    Agent, Options, dispatch, systemd,
     worker_link::{self, Connection, helper},
 };
 use crate::{
@@ -30,6 +30,8 @@ use crate::{
     protocol::{self, GapCause, Gates, Question, Receiver, Sender, Start, ToSupervisor, ToWorker},
 };
 
+/// What systemd keeps the policy in force under.
+pub const POLICY: &str = "policy";
 /// The agent gives up after so many workers in a row that did not start.
 const MAX_FAILED_STARTS: u32 = 20;
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -83,8 +85,12 @@ impl Succession {
         let control = crate::control::listen(&state.folder()?, start.is_daemon)
             .context("cannot make the control socket")?;
         let listen = |address: &String| {
-            std::net::TcpListener::bind(address)
-                .with_context(|| format!("--metrics: cannot listen on {address}"))
+            std::net::TcpListener::bind(address).map_err(|error| match error.kind() {
+                std::io::ErrorKind::InvalidInput => anyhow::Error::from(Invalid(format!(
+                    "--metrics: {address:?} is no address such as 127.0.0.1:9464"
+                ))),
+                _ => anyhow::anyhow!("--metrics: cannot listen on {address}: {error}"),
+            })
         };
         let metrics = options.metrics.as_ref().map(listen).transpose()?;
         metrics
@@ -159,12 +165,43 @@ impl Succession {
     }
 
     /// The next worker starts with it.
-    pub fn accepted(&self, serial: u64) {
+    pub fn accepted(&self, agent: &Agent, serial: u64) {
         let mut proposed = lock(&self.proposed);
         if proposed.0 == serial
             && let Some(Ok(sources)) = proposed.1.take()
         {
             lock(&self.start).policy = sources;
+            self.store_policy(agent);
+        }
+    }
+
+    pub fn store_policy(&self, agent: &Agent) {
+        if agent.store.is_present()
+            && let Ok(file) = systemd::note(&lock(&self.start).policy)
+        {
+            agent.store.forget(POLICY.into());
+            agent.store.keep(POLICY.into(), file);
+        }
+    }
+
+    pub fn repeat_proposal(&self, agent: &Agent) {
+        let proposed = lock(&self.proposed).clone();
+        if let (serial, Some(sources)) = proposed {
+            agent.worker.tell(&ToWorker::Policy { serial, sources });
+        }
+    }
+
+    /// Sessions wait for this agent, so a broken policy gives way to the one that the last had in force.
+    pub fn await_first(&self, newborn: &mut Newborn, last: Option<OwnedFd>) -> Result<Gates> {
+        match (newborn.gates(), last.and_then(systemd::read_note)) {
+            (Err(error), Some(last)) if error.is::<Invalid>() => {
+                self.reap();
+                let broken = std::mem::replace(&mut lock(&self.start).policy, last);
+                *lock(&self.proposed) = (1, Some(Ok(broken)));
+                *newborn = self.spawn()?;
+                newborn.gates()
+            }
+            (gates, _) => gates,
         }
     }
 
@@ -245,13 +282,10 @@ pub fn serve(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
         // On another thread, since this one must go on reading.
         let _ = dispatch::spawn(agent, "succession", move |agent| {
             let description = format!(
-                "the worker ended ({ending}), and so many events with it. Its HTTP connections were cut, and its calls in flight go unrecorded"
+                "the worker ended ({ending}) with {lost} events unwritten. Its HTTP connections were cut, and its calls in flight go unrecorded"
             );
             agent.worker.gap(GapCause::Worker, description, lost);
-            let (serial, sources) = lock(&agent.succession.proposed).clone();
-            sources
-                .into_iter()
-                .for_each(|sources| agent.worker.tell(&ToWorker::Policy { serial, sources }));
+            agent.succession.repeat_proposal(agent);
             agent.custody.hand_all_over(agent);
         });
     }

@@ -3,14 +3,19 @@
 
 use std::{
     collections::HashMap,
+    fs::File,
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::FileExt,
+    },
     sync::{Arc, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
 use sd_notify::NotifyState;
+use serde::{Serialize, de::DeserializeOwned};
 
 enum Job {
     Keep(String, Arc<OwnedFd>),
@@ -43,6 +48,20 @@ pub fn notify_alive() {
 /// What the last supervisor left, by name. Call this once.
 pub fn inherit() -> HashMap<String, OwnedFd> {
     crate::sys::passed_descriptors().into_iter().collect()
+}
+
+/// A value as a file, since the store keeps only descriptors.
+pub fn note(value: &impl Serialize) -> io::Result<Arc<OwnedFd>> {
+    let text = serde_json::to_vec(value)?;
+    let file = crate::journal::memory_file("mcpward-note", text.len())?;
+    file.write_all_at(&text, 0).map(|()| Arc::new(file.into()))
+}
+
+pub fn read_note<T: DeserializeOwned>(file: OwnedFd) -> Option<T> {
+    let file = File::from(file);
+    let mut text = vec![0; file.metadata().ok()?.len() as usize];
+    file.read_exact_at(&mut text, 0).ok()?;
+    serde_json::from_slice(&text).ok()
 }
 
 impl Store {

@@ -46,6 +46,9 @@ const FORBIDDEN: &[libc::c_long] = &[
     libc::SYS_process_vm_writev,
     libc::SYS_pidfd_getfd,
     libc::SYS_kill,
+    libc::SYS_tkill,
+    libc::SYS_rt_sigqueueinfo,
+    libc::SYS_rt_tgsigqueueinfo,
     libc::SYS_pidfd_send_signal,
     libc::SYS_unshare,
     libc::SYS_setns,
@@ -109,15 +112,27 @@ fn filter_calls() -> Result<()> {
     };
     let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK]
         .map(|family| family as u64);
+    let new_user = libc::CLONE_NEWUSER as u64;
+    let is_new_user = SeccompCondition::new(
+        0,
+        SeccompCmpArgLen::Dword,
+        SeccompCmpOp::MaskedEq(new_user),
+        new_user,
+    )?;
     let partly = [
         (libc::SYS_bpf, unless(0, &[BPF_OBJ_GET_INFO_BY_FD])?),
         (libc::SYS_socket, unless(0, &families)?),
+        (libc::SYS_tgkill, unless(0, &[std::process::id().into()])?),
+        (libc::SYS_clone, vec![SeccompRule::new(vec![is_new_user])?]),
     ];
-    let rules = FORBIDDEN.iter().map(|&call| (call, Vec::new())).chain(partly).collect();
+    // The flags of `clone3` are out of a filter's sight. With ENOSYS, the C library uses `clone`.
+    let wholly = FORBIDDEN.iter().chain(&[libc::SYS_clone3]).map(|&call| (call, Vec::new()));
+    let (rules, refusal) =
+        (wholly.chain(partly).collect(), SeccompAction::Errno(libc::ENOSYS as u32));
     let filter = SeccompFilter::new(
         rules,
         SeccompAction::Allow,
-        SeccompAction::Errno(libc::EPERM as u32),
+        refusal,
         std::env::consts::ARCH.try_into()?,
     )?;
     Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)

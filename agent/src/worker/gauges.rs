@@ -9,19 +9,12 @@ use super::Worker;
 use crate::{
     lock,
     metrics::{Labels, Subject},
-    store::{query, spool::Spool},
+    store::query,
 };
 
 pub struct Gauges {
     pub worker: Arc<Worker>,
     pub reading: Arc<Mutex<Connection>>,
-    pub spool: Option<Arc<Spool>>,
-}
-
-impl Gauges {
-    fn spooled(&self) -> i64 {
-        self.spool.as_ref().map_or(0, |spool| spool.waiting(None))
-    }
 }
 
 impl Subject for Gauges {
@@ -68,7 +61,7 @@ impl Subject for Gauges {
             (
                 "spooled_events",
                 "Events that wait for the file or the collector",
-                one(self.spooled()),
+                one(status.spooled_events),
             ),
             ("worker_restarts", "Since the supervisor started", one(status.worker_restarts.into())),
             (
@@ -95,7 +88,7 @@ impl Subject for Gauges {
             ),
             (status.is_lifted, "enforcement is lifted"),
             (fleet.error.is_some(), "the fleet server is not reached"),
-            (self.spooled() > 0, "events wait in the spool"),
+            (status.spooled_events > 0, "events wait in the spool"),
         ];
         troubles.into_iter().filter(|(is_so, _)| *is_so).map(|(_, words)| words.into()).collect()
     }

@@ -146,6 +146,15 @@ impl Hub {
             && self.rewrite(|written| written.is_lifted = is_lifted).is_ok()
     }
 
+    pub fn announce_lift(&self) {
+        let words = match self.is_lifted() {
+            true => "enforcement is lifted, until `mcpward lift --undo`",
+            false => "enforcement is back, after a lift",
+        };
+        tracing::warn!("{words}");
+        self.events.gap("lift", words.into(), 0);
+    }
+
     pub fn is_lifted(&self) -> bool {
         lock(&self.written).is_lifted
     }

@@ -55,6 +55,7 @@ struct Worker {
     requests: relayed::Requests,
     taps: taps::Taps,
     status: Mutex<Status>,
+    spool: Option<Arc<crate::store::spool::Spool>>,
     fleet: Option<Arc<crate::fleet::Joined>>,
 }
 
@@ -185,14 +186,7 @@ impl Worker {
             ToWorker::Policy { serial, sources } => self.reload(serial, sources),
             ToWorker::Lift(is_lifted) if self.hub.lift(is_lifted) => {
                 self.publish_gates();
-                tracing::warn!("enforcement is {}", if is_lifted { "lifted" } else { "back" });
-                if is_lifted {
-                    self.hub.events.gap(
-                        "supervisor",
-                        "enforcement was lifted, by `mcpward lift`".into(),
-                        1,
-                    );
-                }
+                self.hub.announce_lift();
             }
             _ => {}
         }
@@ -225,6 +219,7 @@ impl Worker {
         Status {
             mode,
             is_lifted: self.hub.is_lifted(),
+            spooled_events: self.spool.as_ref().map_or(0, |spool| spool.waiting(None)),
             fleet: self.fleet.as_ref().map(|fleet| fleet.standing()),
             policy_error: status.policy_error.map(shown),
             ..status

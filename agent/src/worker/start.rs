@@ -73,6 +73,7 @@ pub fn start(
         fleet: None,
         is_lifted,
         worker_restarts: restarts,
+        spooled_events: 0,
         confinement: confinement::confine(),
     };
     let options = settings::options(observe)?;
@@ -98,7 +99,9 @@ pub fn start(
         approvals::Desk::guarded(desk),
         resolver.map(Resolver::start).transpose()?,
     );
-    hub.lift(is_lifted);
+    if hub.lift(is_lifted) && restarts == 0 {
+        hub.announce_lift();
+    }
     let worker = Arc::new(Worker {
         fleet: member
             .map(|member| {
@@ -122,13 +125,13 @@ pub fn start(
         sessions: Default::default(),
         taps: Default::default(),
         status: Mutex::new(status),
+        spool: trail.spool.clone(),
     });
     worker.web.discovered.recall(&store::query::sightings(&reading, None)?);
     worker.publish_gates();
     let (asked, spreading, reading) =
         (worker.clone(), worker.clone(), Arc::new(Mutex::new(reading)));
-    let gauges =
-        Gauges { worker: worker.clone(), reading: reading.clone(), spool: trail.spool.clone() };
+    let gauges = Gauges { worker: worker.clone(), reading: reading.clone() };
     has_metrics
         .then(|| descriptors.next())
         .flatten()
@@ -155,6 +158,11 @@ fn answer(
     match request {
         Request::Query(query) => query.answer(&lock(reading), viewer),
         Request::Status => Ok(serde_json::to_value(worker.status(viewer))?),
+        Request::Lift if viewer.is_some() => bail!("only root may lift enforcement"),
+        Request::Lift => {
+            worker.change(ToWorker::Lift(true));
+            Ok(Value::Null)
+        }
         Request::Approvals { all } => Ok(serde_json::to_value(store::approvals::list(
             &lock(reading),
             viewer.filter(is_bystander),

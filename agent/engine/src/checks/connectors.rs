@@ -36,6 +36,17 @@ pub(crate) struct Action {
     pub limits: Map<String, Value>,
 }
 
+impl Action {
+    /// What holds where `when` does not. With `allow` either way, it would restrict nobody.
+    fn otherwise(&self, default: Decision) -> Decision {
+        if (self.effect, default) == (Decision::Allow, Decision::Allow) {
+            Decision::Deny
+        } else {
+            default
+        }
+    }
+}
+
 /// A call, and the rule that it comes under.
 struct Case<'a> {
     call: &'a ToolCall<'a>,
@@ -139,12 +150,7 @@ impl Connectors {
             .iter()
             .map(|condition| (case.test(action, condition), condition))
             .min_by_key(|(truth, _)| *truth);
-        // Otherwise `allow` with `when` would restrict nobody.
-        let otherwise = if (action.effect, self.default) == (Decision::Allow, Decision::Allow) {
-            Decision::Deny
-        } else {
-            self.default
-        };
+        let otherwise = action.otherwise(self.default);
         let strictness = |decision: &Decision| {
             [Decision::Allow, Decision::RequireApproval]
                 .iter()
@@ -310,12 +316,7 @@ impl Check for Connectors {
                         Some(format!("until approved, the tool {connector}.{name}"))
                     }
                 };
-                let otherwise =
-                    if (action.effect, self.default) == (Decision::Allow, Decision::Allow) {
-                        Decision::Deny
-                    } else {
-                        self.default
-                    };
+                let otherwise = action.otherwise(self.default);
                 if when.is_empty() || action.effect == otherwise {
                     lines.extend(what(action.effect));
                 } else {

@@ -8,6 +8,8 @@ use std::{ops::Range, sync::OnceLock};
 
 use regex::bytes::Regex;
 
+use super::lanes::Lanes;
+
 use crate::policy::file::words;
 
 words! {
@@ -35,6 +37,9 @@ const fn anywhere(family: Family, name: &'static str, pattern: &'static str) -> 
 const fn in_requests(family: Family, name: &'static str, pattern: &'static str) -> Rule {
     Rule { family, name, requests_only: true, pattern }
 }
+
+const CACHE_BYTES: usize = 8 << 20;
+const LONG: usize = 16 * 1024;
 
 /// Shorthands for the rules below.
 const PARTS: [(&str, &str); 9] = [
@@ -107,6 +112,8 @@ pub(crate) struct Detector {
 struct Compiled {
     rules: Vec<(&'static Rule, OnceLock<Regex>)>,
     any: OnceLock<Regex>,
+    /// The same, for a long text.
+    lanes: OnceLock<Option<Lanes>>,
 }
 
 impl Detector {
@@ -118,6 +125,7 @@ impl Detector {
             Compiled {
                 rules: rules.map(|rule| (rule, OnceLock::new())).collect(),
                 any: OnceLock::new(),
+                lanes: OnceLock::new(),
             }
         };
         Self { requests: select(true), results: select(false) }
@@ -134,11 +142,12 @@ impl Detector {
 
 impl Compiled {
     fn find(&self, text: &str) -> Option<(&'static Rule, Range<usize>)> {
-        let any = self.any.get_or_init(|| {
-            let patterns: Vec<_> = self.rules.iter().map(|(rule, _)| rule.pattern).collect();
-            compile(&patterns.join("|"))
-        });
-        if !any.is_match(text.as_bytes()) {
+        let any = || self.rules.iter().map(|(rule, _)| rule.pattern).collect::<Vec<_>>().join("|");
+        let lanes = || self.lanes.get_or_init(|| Lanes::new(&expand(&any()), CACHE_BYTES)).as_ref();
+        let quickly = (text.len() >= LONG).then(|| lanes()?.is_match(text.as_bytes())).flatten();
+        if !quickly
+            .unwrap_or_else(|| self.any.get_or_init(|| compile(&any())).is_match(text.as_bytes()))
+        {
             return None;
         }
         self.rules.iter().find_map(|(rule, regex)| {
@@ -151,14 +160,19 @@ impl Compiled {
     }
 }
 
+fn expand(pattern: &str) -> String {
+    // Twice, since parts use parts.
+    PARTS
+        .iter()
+        .chain(&PARTS)
+        .fold(pattern.to_owned(), |pattern, (name, part)| pattern.replace(name, part))
+}
+
 /// ASCII classes only: a Unicode word boundary would take the search off the DFA.
 #[allow(clippy::expect_used, reason = "the tests compile every rule")]
 fn compile(pattern: &str) -> Regex {
-    let expand = |pattern: String, (name, part): &(&str, &str)| pattern.replace(name, part);
-    // Twice, since parts use parts.
-    let pattern = PARTS.iter().chain(&PARTS).fold(pattern.to_owned(), expand);
-    let mut builder = regex::bytes::RegexBuilder::new(&pattern);
-    builder.unicode(false).dfa_size_limit(8 << 20).build().expect("a built-in pattern is valid")
+    let mut builder = regex::bytes::RegexBuilder::new(&expand(pattern));
+    builder.unicode(false).dfa_size_limit(CACHE_BYTES).build().expect("a built-in pattern is valid")
 }
 
 #[cfg(test)]
@@ -198,6 +212,16 @@ mod tests {
         ("secret_file", "../../root/.ssh/id_ed25519"),
         ("secret_folder", "~/.ssh"),
     ];
+
+    #[test]
+    fn a_command_is_found_across_the_seams_of_a_long_text() {
+        let (detector, prose) = (Detector::new(Family::ALL), "Some words. ".repeat(LONG / 8));
+        assert!(detector.in_request(&prose).is_none());
+        for (name, command) in &RISKY[..RISKY.len() - 1] {
+            let found = detector.in_request(&format!("{prose}\n{command}\n{prose}"));
+            assert_eq!(found.map(|(rule, _)| rule.name), Some(*name));
+        }
+    }
 
     #[test]
     fn each_rule_finds_its_command() {

@@ -3,6 +3,7 @@
 pub(crate) mod addresses;
 pub(crate) mod commands;
 pub(crate) mod injection;
+mod lanes;
 pub(crate) mod mask;
 pub(crate) mod paths;
 pub(crate) mod pii;

@@ -142,7 +142,7 @@ fn line(event: &Value) -> String {
                 event["attributes"]["event_id"]
             )
         }
-        "mcp_audit_gap" => {
+        "mcp_audit_gap" if event["attributes"]["count"] != 0 => {
             format!("gap of {}: {}", event["attributes"]["count"], text("description"))
         }
         _ => text("description").into(),

@@ -34,6 +34,8 @@ struct Report {
     state_dir: PathBuf,
     #[serde(flatten)]
     agent: Option<Status>,
+    /// `closed` or `open`, while a dead agent's probes stand in for it.
+    failing: Option<&'static str>,
     /// How many have each coverage.
     servers: BTreeMap<&'static str, usize>,
     servers_if_enforced: BTreeMap<&'static str, usize>,
@@ -73,6 +75,7 @@ pub fn status(given: Option<PathBuf>, json: bool) -> Result<bool> {
     let [servers, servers_if_enforced] = counts;
     let report = Report {
         running: agent.is_some(),
+        failing: crate::supervisor::lift::leftover(&state_dir),
         state_dir,
         agent,
         servers,
@@ -96,7 +99,12 @@ fn words(report: &Report) -> String {
             counts.iter().map(|(state, count)| format!("{count} {state}")).collect();
         if parts.is_empty() { "none seen".into() } else { parts.join(", ") }
     };
-    let agent = report.agent.as_ref().map_or(vec![("Agent", "not running".into())], |agent| {
+    let absent = report.failing.map_or("not running".into(), |failing| {
+        let refused =
+            if failing == "closed" { "all new MCP" } else { "what is known to be denied" };
+        format!("not running. Its probes refuse {refused} until it starts, or `mcpward lift`")
+    });
+    let agent = report.agent.as_ref().map_or(vec![("Agent", absent)], |agent| {
         vec![
             ("Agent", format!("{} on {} since {}", agent.mode, agent.scope, agent.started)),
             (
@@ -135,6 +143,13 @@ fn words(report: &Report) -> String {
                 ),
             ),
             ("Fleet", agent.fleet.as_ref().map(ToString::to_string).unwrap_or_default()),
+            (
+                "Spool",
+                Some(agent.spooled_events)
+                    .filter(|&count| count > 0)
+                    .map(|count| format!("{count} events wait for the collector or the file"))
+                    .unwrap_or_default(),
+            ),
             ("Policy error", agent.policy_error.clone().unwrap_or_default()),
             (
                 "Content",

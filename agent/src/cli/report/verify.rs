@@ -22,7 +22,7 @@ use crate::{
 
 /// Returns whether all is intact.
 pub fn verify(state_dir: Option<PathBuf>, given: Vec<PathBuf>, json: bool) -> Result<bool> {
-    let mut audits = Vec::new();
+    let (mut audits, was_given) = (Vec::new(), !given.is_empty());
     let files = if given.is_empty() {
         audits.push(chain::verify(Source::open(state_dir.clone())?.database()?)?);
         let newest = folder(state_dir)?.join(EVENTS_FILE);
@@ -37,6 +37,9 @@ pub fn verify(state_dir: Option<PathBuf>, given: Vec<PathBuf>, json: bool) -> Re
     };
     for path in files {
         audits.push(of_file(&path).with_context(|| format!("cannot read {}", path.display()))?);
+    }
+    for audit in audits.iter_mut().filter(|audit| was_given && audit.unchained == audit.events) {
+        audit.fault("no line has a hash, so nothing could be checked".into());
     }
     show(json, &audits, |audits| audits.iter().map(words).collect())?;
     Ok(audits.iter().all(|audit| audit.faults.is_empty()))
@@ -78,7 +81,11 @@ fn of_file(path: &Path) -> Result<Audit> {
 
 fn words(audit: &Audit) -> String {
     let Audit { place, events, unchained, breaks, heads, faults } = audit;
-    let verdict = if faults.is_empty() { "intact" } else { "NOT INTACT" };
+    let verdict = match (faults.is_empty(), *unchained > 0 || *breaks > 0) {
+        (false, _) => "NOT INTACT",
+        (true, true) => "no change found",
+        (true, false) => "intact",
+    };
     let notes = [
         (*unchained > 0).then(|| format!("{unchained} are in no chain, and were not checked")),
         (*breaks > 0).then(|| format!("{breaks} follow an event that is not in this file")),

@@ -44,6 +44,7 @@ pub fn offsets(btf: &[u8]) -> Result<Offsets> {
         sock_v6_daddr: common("skc_v6_daddr").unwrap_or(0),
         mm_arg_start: at("mm_struct", "arg_start")?,
         mm_arg_end: at("mm_struct", "arg_end")?,
+        mm_exe_file: at("mm_struct", "exe_file")?,
         binprm_filename: at("linux_binprm", "filename")?,
         binprm_interp: at("linux_binprm", "interp")?,
     })

@@ -1,6 +1,6 @@
 //! What the probes go by once the supervisor is gone, and each user's share of the channels.
 
-use std::{collections::HashMap as Table, sync::Mutex};
+use std::{collections::HashMap as Table, fs, os::unix::fs::MetadataExt, path::Path, sync::Mutex};
 
 use anyhow::Result;
 use aya::{
@@ -26,11 +26,13 @@ struct Learned {
 
 impl Denials {
     pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
-        let mut filters: HashMap<MapData, [u8; 16], u32> = take(ebpf, "FILTERS")?;
+        let mut filters: HashMap<MapData, [u8; 16], u64> = take(ebpf, "FILTERS")?;
         for name in launchers::text_filters() {
+            let find = |folder| fs::metadata(Path::new(folder).join(name)).ok();
+            let Some(file) = ["/usr/bin", "/bin"].into_iter().find_map(find) else { continue };
             filters.insert(
                 std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0)),
-                1,
+                file.ino(),
                 0,
             )?;
         }
@@ -55,6 +57,10 @@ impl Denials {
             learned.by_user.clear();
             gates.denied.iter().for_each(|name| drop(learned.map.insert(NameHash::of(name), 1, 0)));
         }
+    }
+
+    pub fn has(&self, key: u64) -> bool {
+        lock(&self.0).map.get(&key, 0).is_ok()
     }
 
     pub fn learn(&self, uid: u32, key: u64) {

@@ -4,6 +4,7 @@ mod holds;
 mod keeper;
 mod ports;
 mod resumption;
+mod verdicts;
 
 use std::{
     future::poll_fn,
@@ -14,10 +15,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use bytes::Bytes;
 use mcpward_engine::{
     identity::Identity,
-    mcp::{Forward, Frame, Peer, Session, Sniff, Verdict},
+    mcp::{Frame, Peer, Session, Sniff},
     policy::Policy,
 };
 use tokio::{
@@ -38,17 +38,9 @@ use super::{
     hub::{Hub, Orders},
     stderr::Stderr,
 };
-use crate::resolvers::Resolver;
 
 /// A peer that does not read gets this much in refusals before its own input is left unread.
 const MAX_QUEUED_REPLIES: usize = 1 << 20;
-/// After a kill, the client's requests still get the reason for this long. An SDK follows a refused
-/// `server/discover` with `initialize`.
-const LINGER: Duration = Duration::from_secs(2);
-/// How long a killed server gets to close its stdout.
-const DYING: Duration = Duration::from_secs(1);
-/// A denied reader that neither answers nor waits for input is taken for a filter after this long.
-const MAX_PROBATION: Duration = Duration::from_secs(30);
 const WATCH_EVERY: Duration = Duration::from_millis(1100);
 /// Word of what a call did can come this long after its answer.
 const LAST_NEWS: Duration = Duration::from_millis(10);
@@ -118,6 +110,8 @@ pub struct Relay<K> {
     phase: Phase,
     probation: Option<Probation>,
     holds: Holds,
+    /// The ids of the held calls that were answered, until they are written.
+    released: Vec<String>,
     kinship: Kinship,
     /// The digests have been asked for, and have not come.
     awaits_identity: bool,
@@ -167,6 +161,7 @@ impl<K: Keeper> Relay<K> {
             stderr: Stderr::new(ends.stderr),
             probation: None,
             holds: Holds::new(),
+            released: Vec::new(),
             has_opened: false,
             open: [true; 4],
             notebook: None,
@@ -290,6 +285,8 @@ impl<K: Keeper> Relay<K> {
             Step::Cancelled => self.session.abandon(&hold, SystemTime::now()),
             Step::Decided(consent) => {
                 if self.session.decide(&hold, consent, SystemTime::now()) {
+                    self.released.push(hold.request_id());
+                    self.write_notes();
                     self.judge(Peer::Client, frame).await;
                 }
             }
@@ -387,120 +384,6 @@ impl<K: Keeper> Relay<K> {
             (Peer::Client, Some(_)) => self.probation.take().map(|probation| probation.frame),
             (Peer::Client, None) => self.from_client.next_frame(),
         }
-    }
-
-    async fn judge(&mut self, from: Peer, frame: Frame) {
-        if std::mem::take(&mut self.is_mid_line[from as usize]) {
-            let onward =
-                if from == Peer::Client { &mut self.to_server } else { &mut self.to_client };
-            return onward.push(frame.bytes().clone());
-        }
-        if self.phase == Phase::Opening && from == Peer::Client {
-            self.phase = Phase::Judging;
-            self.kinship.outer = self.keeper.outer_session(frame.bytes(), &self.kinship.own);
-            self.identify();
-        }
-        if from == Peer::Client {
-            self.prepare_caller(&frame).await;
-        }
-        let (was_proven, began) = (self.session.is_proven(), std::time::Instant::now());
-        let mut judge = || self.session.judge(&self.policy, from, &frame, SystemTime::now());
-        let mut verdict = if frame.bytes().len() > super::HEAVY_BYTES {
-            tokio::task::block_in_place(judge)
-        } else {
-            judge()
-        };
-        self.hub.events.metrics.judging.observe(began.elapsed().as_secs_f64());
-        if !was_proven && self.session.is_proven() {
-            self.keeper.proven(self.session.server());
-        }
-        if let Some(hold) = verdict.hold.take() {
-            self.holds.add(self.hub.clone(), *hold, frame.clone());
-            self.changes += 1;
-        }
-        let onward = match std::mem::take(&mut verdict.forward) {
-            Forward::Original => frame.bytes().clone(),
-            Forward::Replaced(line) => line.into(),
-            Forward::Nothing => Bytes::new(),
-            Forward::Divert => {
-                self.stderr.write(frame.bytes().clone()).await;
-                Bytes::new()
-            }
-            Forward::Later => {
-                let now = Instant::now();
-                self.probation =
-                    Some(Probation { frame, ends: now + MAX_PROBATION, next_watch: now });
-                Bytes::new()
-            }
-        };
-        match from {
-            Peer::Client => {
-                let may_wrap = self.kinship.outer.is_none()
-                    && (!self.has_opened || !self.kinship.inner.chain.is_empty());
-                if may_wrap && self.policy.has_call_rules() && !onward.is_empty() {
-                    self.hub.admitted.add(&onward, self.kinship.own.pid);
-                }
-                self.note_opening(&onward);
-                self.to_server.push(onward);
-            }
-            Peer::Server => self.to_client.push(onward),
-        }
-        self.deliver(verdict).await;
-    }
-
-    async fn prepare_caller(&mut self, frame: &Frame) {
-        if let Some(resolver) = self.hub.resolver(&self.policy) {
-            let resolved =
-                resolver.resolve(Resolver::key(&self.policy, self.session.server())).await;
-            self.session.resolve(resolved);
-        }
-        let outer = self.kinship.outer.as_ref().filter(|_| self.policy.has_call_rules());
-        let was_admitted = outer.is_some_and(|outer| {
-            self.hub.admitted.take(frame.bytes(), outer.pid, self.kinship.own.pid)
-        });
-        self.session.follow_wrapper(was_admitted);
-    }
-
-    fn note_opening(&mut self, line: &[u8]) {
-        if !self.has_opened && !line.is_empty() {
-            self.has_opened = true;
-            self.keeper.opening(line, self.session.server());
-        }
-    }
-
-    /// Sends the engine's own lines, and then carries out its sentence.
-    async fn deliver(&mut self, verdict: Verdict) {
-        self.note_opening(&verdict.to_server);
-        self.to_server.push_reply(verdict.to_server.into());
-        self.to_client.push_reply(verdict.to_client.into());
-        if let Some(end) = verdict.end {
-            self.record();
-            self.stderr.line(&end.reason).await;
-            // Before the client hears of it, so that it cannot find the server still alive.
-            self.keeper.kill(&end);
-            if end.server {
-                let _ = timeout(DYING, self.await_server_exit()).await;
-                self.phase = Phase::Lingering(Instant::now() + LINGER);
-                self.to_server.close();
-            }
-            self.to_client.flush();
-        }
-    }
-
-    async fn await_server_exit(&mut self) {
-        while !self.from_server.framer.is_done() {
-            poll_fn(|context| self.from_server.poll_fill(context)).await;
-            while self.from_server.next_frame().is_some() {}
-        }
-    }
-
-    fn record(&mut self) {
-        let is_inner = self.kinship.outer.is_some();
-        self.hub.events.extend(
-            self.session
-                .take_events()
-                .filter(|event| !is_inner || (event.is_enforcement() && !event.is_call())),
-        );
     }
 
     /// Each peer learns of the other's EOF or exit as it would without a relay.

@@ -9,7 +9,7 @@ use mcpward_engine::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Keeper, Kinship, Phase, Relay};
+use super::{Keeper, Kinship, Phase, Relay, Source};
 use crate::journal::Tape;
 
 /// How long a session keeps the space of a large message.
@@ -52,13 +52,17 @@ impl<K: Keeper> Relay<K> {
         self.notebook = Some(Notebook { tape: notes, written: (0, 0) });
         let Some(Notes { session, is_mcp, own, outer, inner }) = remembered else { return Ok(0) };
 
-        // A line that was cut off must not swallow the next.
-        for (sink, bytes) in [&mut self.to_server, &mut self.to_client].into_iter().zip(&doubtful) {
-            sink.push(Bytes::from_static(if is_mcp && bytes.len() > WHOLE_BYTES {
-                b"\n"
-            } else {
-                b""
-            }));
+        let is_torn = [
+            doubtful[0].len() > WHOLE_BYTES || !session.released.is_empty(),
+            doubtful[1].len() > WHOLE_BYTES,
+        ];
+        for (side, sink) in [&mut self.to_server, &mut self.to_client].into_iter().enumerate() {
+            if !is_mcp {
+                sink.push(std::mem::take(&mut doubtful[side]));
+            } else if is_torn[side] {
+                // A line that was cut off must not swallow the next.
+                sink.push(Bytes::from_static(b"\n"));
+            }
         }
         self.kinship = Kinship { own: own.unwrap_or(self.kinship.own.clone()), outer, inner };
         self.identify();
@@ -81,14 +85,23 @@ impl<K: Keeper> Relay<K> {
 
     /// Forgets each peer's messages once all that they led to is written.
     pub(super) fn settle_journal(&mut self) {
+        let settle = |source: &mut Source, kept| {
+            source.tape().into_iter().for_each(|tape| tape.settle(kept))
+        };
+        if self.phase == Phase::Sniffing {
+            // These bytes go on as they came, so the next worker can send just the rest.
+            settle(&mut self.from_client, self.to_server.queued_bytes());
+            return settle(&mut self.from_server, self.to_client.queued_bytes());
+        }
         if self.to_server.queued_bytes() + self.to_client.queued_replies() == 0
             && self.probation.is_none()
         {
+            self.changes += self.released.drain(..).count();
             self.write_notes();
-            self.from_client.tape().map(Tape::settle);
+            settle(&mut self.from_client, 0);
         }
         if self.to_client.queued_bytes() + self.to_server.queued_replies() == 0 {
-            self.from_server.tape().map(Tape::settle);
+            settle(&mut self.from_server, 0);
         }
     }
 
@@ -97,10 +110,10 @@ impl<K: Keeper> Relay<K> {
         if let Some(notebook) = self.notebook.as_mut().filter(|notebook| notebook.written != stamp)
         {
             let Kinship { own, outer, inner } = self.kinship.clone();
-            let brief = || Notes {
-                session: self.session.memory(),
-                is_mcp: self.phase != Phase::Sniffing,
-                ..Notes::default()
+            let brief = || {
+                let mut session = self.session.memory();
+                session.released.clone_from(&self.released);
+                Notes { session, is_mcp: self.phase != Phase::Sniffing, ..Notes::default() }
             };
             let mut write =
                 |notes| serde_json::to_vec(&notes).is_ok_and(|text| notebook.tape.replace(&text));

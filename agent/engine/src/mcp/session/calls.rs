@@ -53,6 +53,11 @@ pub struct Hold {
 }
 
 impl Hold {
+    /// As JSON.
+    pub fn request_id(&self) -> String {
+        self.id.to_json()
+    }
+
     pub fn is_cancelled(&self) -> bool {
         self.is_cancelled.load(Relaxed)
     }

@@ -23,6 +23,8 @@ pub struct Memory {
     names: Vec<String>,
     /// The ids of the calls that wait for a person.
     held: Vec<String>,
+    /// Those that a person has answered, and that may be on their way to the server.
+    pub released: Vec<String>,
 }
 
 impl Session {
@@ -37,6 +39,7 @@ impl Session {
             },
             names: self.server.names().into(),
             held: self.client_requests.held_ids().map(Id::to_json).collect(),
+            released: Vec::new(),
         }
     }
 
@@ -56,8 +59,21 @@ impl Session {
             (self.standing, self.is_in_inventory) = (Standing::Proven { reported }, true);
         }
         (self.connect_event, self.client_requests.has_unknown) = (memory.connect_event, true);
-        let errors = memory.held.iter().map(|id| failure(id, NEVER_SENT) + "\n");
+        memory.released.iter().for_each(|id| self.give_up_on(id));
+        let unsent = memory
+            .held
+            .iter()
+            .filter(|id| !memory.released.contains(id))
+            .map(|id| failure(id, NEVER_SENT));
+        let errors = unsent
+            .chain(memory.released.iter().map(|id| failure(id, LOST)))
+            .map(|line| line + "\n");
         Verdict { to_client: errors.collect::<String>().into(), ..Verdict::default() }
+    }
+
+    /// Its client has had an error, so an answer that comes after all is dropped.
+    fn give_up_on(&mut self, id: &str) {
+        self.lost.extend(Document::parse(id.as_bytes()).ok().map(|id| Id::of(id.root())));
     }
 
     /// For a line that may or may not have been delivered. Whoever waits on it gets an error. `None`
@@ -72,7 +88,7 @@ impl Session {
             let Some(id) = glimpse.id else { continue };
             let is_request = !glimpse.methods.is_empty();
             if is_request && from == Peer::Client {
-                self.lost.extend(Document::parse(id.as_bytes()).ok().map(|id| Id::of(id.root())));
+                self.give_up_on(&id);
             }
             let asker = if is_request == (from == Peer::Client) {
                 &mut verdict.to_client
