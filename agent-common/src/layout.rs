@@ -23,7 +23,6 @@ pub struct Offsets {
     pub task_comm: u32,
     pub files_fdt: u32,
     pub fdtable_fd: u32,
-    pub fdtable_max_fds: u32,
     pub file_inode: u32,
     pub file_private_data: u32,
     pub inode_ino: u32,

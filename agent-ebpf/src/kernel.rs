@@ -130,7 +130,8 @@ impl Task {
         self.conduit(fd).filter(|(_, socket)| *socket == 0).map(|(inode, _)| inode)
     }
 
-    /// The same with zero, or a TCP socket's inode with its `struct sock`.
+    /// The same with zero, or a TCP socket's inode with its `struct sock`. `fd` is one that a syscall
+    /// has just taken, or is below 64, so it is within the table.
     #[inline(always)]
     pub fn conduit(self, fd: u32) -> Option<(Inode, u64)> {
         const S_IFMT: u16 = 0o170_000;
@@ -138,11 +139,16 @@ impl Task {
         const S_IFSOCK: u16 = 0o140_000;
         const SOCK_STREAM: u16 = 1;
 
-        let table = member(member(self.0, offset!(task_files))?, offset!(files_fdt))?;
-        if fd >= member(table, offset!(fdtable_max_fds))? {
-            return None;
-        }
-        let files: u64 = member(table, offset!(fdtable_fd))?;
+        // SAFETY: the verifier knows the offsets, checks each load against the kernel's types, and has
+        // a bad address read as zero. This runs after every read on the host, and a helper costs more.
+        let files = unsafe {
+            let load = |object: *const u8, offset: u32| {
+                object.add(offset as usize).cast::<*const u8>().read_volatile()
+            };
+            let task = generated::bpf_get_current_task_btf().cast();
+            load(load(load(task, offset!(task_files)), offset!(files_fdt)), offset!(fdtable_fd))
+                as u64
+        };
         let file = member(files + u64::from(fd) * 8, 0)?;
         let inode = member(file, offset!(file_inode))?;
         let tcp = match member::<u16>(inode, offset!(inode_mode))? & S_IFMT {

@@ -172,6 +172,7 @@ impl Supervisor {
         worker_gone: impl FnOnce() + Send + 'static,
     ) -> Result<Self> {
         sys::interrupt_on(tracee::ALARM)?;
+        sys::keep_no_spare_memory();
         let (state, Setup { scope, is_daemon, events_owner }) = (&options.state, setup);
         let (mut inherited, store) = if is_daemon {
             (systemd::inherit(), systemd::Store::start()?)
@@ -198,6 +199,7 @@ impl Supervisor {
         let loaded = Probes::load(&scope, options.tap_bytes);
         let gates = succession.await_first(&mut newborn, inherited.remove(succession::POLICY))?;
         let (probes, rings, pieces) = loaded?;
+
         let pins = is_daemon.then(Pins::mount).and_then(|pins| pins.inspect_err(|error| tracing::warn!("protection will not outlast a crash, since the probes cannot be pinned: {error}")).ok());
         let agent = Arc::new(Agent {
             scope,
@@ -271,7 +273,6 @@ impl Supervisor {
         if is_daemon {
             supervisor.take_over()?;
         }
-        sys::release_memory();
         Ok(supervisor)
     }
 

@@ -172,3 +172,12 @@ pub fn release_memory() {
         unsafe { libmimalloc_sys::mi_collect(true) };
     }
 }
+
+/// For a process without large buffers to reuse. Otherwise small objects come to hold on to the pages
+/// that were used for the kernel's BTF.
+pub fn keep_no_spare_memory() {
+    /// `mi_option_purge_delay`, which the crate has no name for.
+    const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
+    // SAFETY: it stores a number, which the allocator reads anew at each use.
+    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, 0) };
+}

@@ -27,7 +27,6 @@ pub fn offsets(btf: &[u8]) -> Result<Offsets> {
         task_comm: at("task_struct", "comm")?,
         files_fdt: at("files_struct", "fdt")?,
         fdtable_fd: at("fdtable", "fd")?,
-        fdtable_max_fds: at("fdtable", "max_fds")?,
         file_inode: at("file", "f_inode")?,
         file_private_data: at("file", "private_data")?,
         inode_ino: at("inode", "i_ino")?,
