@@ -1,14 +1,17 @@
 //! Many sessions, each of which makes one call a round, while the worker is killed once a round.
 //! `cargo xtask soak` sets the size.
 
-use std::{collections::HashSet, env};
+use std::{collections::HashSet, env, time::Duration};
 
 use procfs::process::Process;
 
 use super::*;
 
-/// What the allocator may keep for reuse.
-const SLACK_KIB: u64 = 8 * 1024;
+/// How much the allocator's spare memory may vary.
+const SLACK_KIB: u64 = 4 * 1024;
+
+/// An idle agent has given back what it can by then.
+const IDLE: Duration = Duration::from_secs(3);
 
 /// Descriptors, and KiB of private memory.
 fn footprint(daemon: &Daemon) -> [(usize, u64); 2] {
@@ -17,6 +20,21 @@ fn footprint(daemon: &Daemon) -> [(usize, u64); 2] {
         let status = process.status().unwrap();
         (process.fd_count().unwrap(), status.rssanon.unwrap() + status.rssshmem.unwrap())
     })
+}
+
+/// Waits until each has no more descriptors than `before`, and at most so much more memory.
+fn settled(daemon: &Daemon, before: [(usize, u64); 2], slack: [u64; 2]) -> [(usize, u64); 2] {
+    std::thread::sleep(IDLE);
+    let is_back = |now: [(usize, u64); 2]| {
+        (0..2).all(|side| {
+            now[side].0 <= before[side].0
+                && now[side].1.saturating_sub(before[side].1) <= slack[side]
+        })
+    };
+    eventually(&format!("a return from {:?} to {before:?}", footprint(daemon)), || {
+        is_back(footprint(daemon))
+    });
+    footprint(daemon)
 }
 
 /// One in five is denied, and one in a hundred is larger than a pipe.
@@ -58,7 +76,10 @@ fn no_denied_call_runs_and_no_allowed_call_is_corrupted() {
     let scene = Scene::new("server: {tools: {'*': {deny_list: ['remove_*']}}}");
     let daemon = Daemon::start(&scene, "--policy policy");
     let start = || scene.start(&daemon.cgroup.enter("./native")).initialized();
-    status(&scene);
+    // The first call and the first event compile patterns, once.
+    assert_enforced(&scene, &mut start(), 1);
+    eventually("its events", || scene.events().len() == 4 && status(&scene)["blocked"] == 1);
+    std::thread::sleep(IDLE);
     let before = footprint(&daemon);
     let mut talks: Vec<_> = (0..sessions).map(|_| start()).collect();
     let (mut answered, mut refused, mut lost) = (HashSet::new(), 0, 0);
@@ -105,18 +126,16 @@ fn no_denied_call_runs_and_no_allowed_call_is_corrupted() {
         answered.len()
     );
 
-    let mut after = before;
-    let is_back = (0..300).any(|_| {
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        after = footprint(&daemon);
-        before
-            .iter()
-            .zip(&after)
-            .all(|(before, after)| after.0 <= before.0 && after.1 <= before.1 + SLACK_KIB)
-    });
+    // The worker's caches and tables stay at their largest, so a leak shows in a second wave.
+    let after = settled(&daemon, before, [SLACK_KIB, u64::MAX]);
+    let wave: Vec<_> = (0..sessions).map(|_| start()).collect();
+    for mut talk in wave {
+        assert_enforced(&scene, &mut talk, 1);
+        talk.finish().success();
+    }
+    let again = settled(&daemon, after, [SLACK_KIB; 2]);
     println!(
-        "descriptors and KiB of the supervisor and the worker: {before:?} before, {after:?} after"
+        "descriptors and KiB of the supervisor and the worker: {before:?} before, {after:?} after, {again:?} after as many sessions again"
     );
-    assert!(is_back);
     daemon.stop().success();
 }

@@ -33,9 +33,9 @@ struct Package<'a> {
 /// Returns the folder that has them. A debug build is quick, and is packed quickly.
 pub fn run(shell: &Shell, is_debug: bool) -> Result<PathBuf> {
     system::require(shell, &[system::COMPILER, ("dpkg-deb", "dpkg"), ("rpmbuild", "rpm")])?;
-    let (profile, release) =
-        if is_debug { ("debug", None) } else { ("release", Some("--release")) };
-    cmd!(shell, "cargo build --locked {release...} --bins").run()?;
+    // With the tests, the dependencies have the features that `cargo test` has built them with.
+    let (profile, flag) = if is_debug { ("debug", "--tests") } else { ("release", "--release") };
+    cmd!(shell, "cargo build --locked --bins {flag}").run()?;
     let out = shell.current_dir().join(if is_debug { "target/dist-debug" } else { "target/dist" });
     shell.remove_path(&out)?;
     shell.create_dir(&out)?;
@@ -99,7 +99,7 @@ impl Package<'_> {
             "control",
             format!(
                 "Package: {name}\nVersion: {VERSION}-1\nArchitecture: {architecture}\nMaintainer: The mcpward project\n\
-             Section: admin\nPriority: optional\nDepends: libc6 (>= {libc}), libgcc-s1, ca-certificates\nDescription: {summary}\n"
+             Section: admin\nPriority: optional\nDepends: libc6 (>= {libc}), libgcc-s1, ca-certificates, passwd\nDescription: {summary}\n"
             ),
         )?;
         write("conffiles", self.files(shell, "etc")?.join("\n") + "\n")?;

@@ -15,7 +15,7 @@ use crate::{package, system};
 pub const KERNELS: [(&str, &str); 2] =
     [("6.1", "linux-image-amd64"), ("6.12", "linux-image-6.12-amd64")];
 
-const GUEST_PACKAGES: &str = "systemd,python3,curl,ca-certificates,openssl,bpftool,rpm";
+const GUEST_PACKAGES: &str = "systemd,passwd,python3,curl,ca-certificates,openssl,bpftool,rpm";
 const PATIENCE_SECONDS: &str = "1500";
 
 /// What tests/guest/main.py prints last if all went well.

@@ -1,4 +1,4 @@
-//! Whether a pattern occurs in a long text, about three times as fast as by an ordinary search.
+//! Whether a pattern occurs in a long text, in two thirds of the time of an ordinary search.
 //!
 //! Each step of an automaton has to wait for the last. So this walks four parts of the text in turn,
 //! each as if nothing had begun before it, and then follows what had begun across each seam.
