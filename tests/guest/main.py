@@ -80,6 +80,8 @@ def crash(whom, meanwhile):
 def prepare():
     assert "bpf" not in run("cat /sys/kernel/security/lsm")
     run("install -m 666 /dev/null ran.log")
+    # Rebuilding a store of all the public roots takes minutes under emulation.
+    run("truncate -s 0 /etc/ca-certificates.conf /etc/ssl/certs/ca-certificates.crt")
     key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem"
     names = "-subj /CN=localhost -addext subjectAltName=DNS:localhost"
     leaf = "-addext basicConstraints=CA:FALSE -out /usr/local/share/ca-certificates/web.crt"
