@@ -131,7 +131,9 @@ mod tests {
             let run = |sql| database.execute(sql, params![id, time, severity]).unwrap();
             run("INSERT INTO events VALUES (NULL, ?2, ?1, ?3, ?1, NULL, '', NULL, '{}')");
             run("INSERT INTO sessions VALUES (?1, '', ?2, ?3, NULL, NULL, '{}')");
-            run("INSERT INTO sightings VALUES (?1, ?1, ?1, ?3, '{}', '{}', 0, ?2, 0)");
+            run(
+                "INSERT INTO sightings (id, key, server, uid, profile, coverage, first_seen, last_seen) VALUES (?1, ?1, ?1, ?3, '{}', '{}', 0, ?2)",
+            );
             run("INSERT INTO uses VALUES (min(?1, 6), '', ?1, ?3, ?2)");
             run("INSERT INTO pins VALUES (?1, ?3, '', '{}', NULL, ?2, NULL, 0)");
             run("INSERT INTO contents VALUES (?1, ?2, ?3, 0, 'four', NULL)");
