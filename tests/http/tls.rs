@@ -112,16 +112,16 @@ fn exec_adds_to_what_the_command_trusts() {
         .run("keytool -importcert -noprompt -file root.pem -keystore own.p12 -storepass secret")
         .success();
     let own = "env NODE_EXTRA_CA_CERTS=root.pem JAVA_TOOL_OPTIONS='-Djavax.net.ssl.trustStore=own.p12 -Djavax.net.ssl.trustStorePassword=secret'";
-    let (url, body) = (server.https("/x"), quote(&denied_call()));
+    let (url, body) = (server.https("/x"), quote(&allowed_call()));
     for client in [
-        curl(&url, &denied_call()),
+        curl(&url, &allowed_call()),
         format!("java Caller.java {url} {body}"),
         format!(
             "node -e 'fetch(process.argv[1], {{method: \"POST\", body: process.argv[2]}})' {url} {body}"
         ),
     ] {
         scene.run(&format!("{own} {}", exec(&client))).success();
-        assert_eq!(scene.ran(), ["remove_file"], "{client}");
+        assert_eq!(scene.ran(), ["write_file"], "{client}");
     }
     let bundle = scene.run(&exec("printenv SSL_CERT_FILE")).success();
     assert!(!std::path::Path::new(bundle.trim()).parent().unwrap().exists());

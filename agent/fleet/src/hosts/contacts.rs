@@ -27,7 +27,7 @@ pub fn store(link: &mut Link, host: &str, time: Time, about: &About) -> Outcome<
     let mode = if about.is_enforcing { "enforcing" } else { "observing" };
     let error = about.error.as_deref().map(|error| tidy(error, 1024));
     Ok(link.run(
-        "UPDATE hosts SET last_contact = ?2, name = ?3, own_labels = coalesce(?4, own_labels), agent = ?5, mode = ?6, version = ?7, error = ?8 WHERE id = ?1 AND last_contact <= ?2",
+        "UPDATE hosts SET last_contact = ?2, name = coalesce(nullif(?3, ''), name), own_labels = coalesce(?4, own_labels), agent = ?5, mode = ?6, version = ?7, error = ?8 WHERE id = ?1 AND last_contact <= ?2",
         params![host, time, tidy(&about.name, 253), super::stored_labels(&about.labels).ok(), tidy(&about.agent, 64), mode, about.version, error],
     )?)
 }
