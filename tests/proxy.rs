@@ -14,7 +14,7 @@ fn server_pid(talk: &mut Talk) -> u32 {
 fn sdk_clients_work_through_it() {
     for client in ["python driver.py auto", "node driver.js old"] {
         let scene = Scene::new(DENY_REMOVE);
-        let server = "mcpward proxy policy --events events.jsonl --agent coder --server-command 'python \"server.py\"'";
+        let server = "mcpward proxy policy --state-dir state --events events.jsonl --agent coder --server-command 'python \"server.py\"'";
         let steps = json!([["call", "remove_file", {"filename": "policy"}], ["call", "queue_command", {"command": "date"}]]);
         let replies = scene.run(&driven(client, steps, server)).json_lines();
         assert_refused(&replies[0], "check_client_request_allowed");

@@ -62,7 +62,9 @@ fn a_tokio_program_such_as_the_proxy() {
     let scene = Scene::new(DENY_REMOVE);
     assert_spliced(
         &scene,
-        scene.start(&exec(&format!("mcpward proxy policy --observe --events /dev/null -- {BARE}"))),
+        scene.start(&exec(&format!(
+            "mcpward proxy policy --observe --state-dir own --events /dev/null -- {BARE}"
+        ))),
     );
 }
 

@@ -210,8 +210,8 @@ mod tests {
         assert_eq!(of("/bin/nice", &["./a"], &["aa"]), json!({"sha256": "aa", "args": ["./a"]}));
         assert_eq!(of("/opt/server", &[], &["aa"]), json!({"sha256": "aa"}));
         assert_eq!(
-            of("/bin/python3", &["-m", "a b"], &["aa"]),
-            json!({"command": "/bin/python3", "args": ["-m", "a b"]})
+            of("/bin/python3", &["-c", "a b"], &["aa"]),
+            json!({"command": "/bin/python3", "args": ["-c", "a b"]})
         );
         assert_eq!(of("/bin/npx", &["-y", "pkg@2"], &["aa"]), json!({"package": "pkg"}));
     }
