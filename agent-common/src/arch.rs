@@ -140,6 +140,12 @@ impl Registers {
         }
     }
 
+    /// The descriptor of a 64-bit `read` or `write`, which are most of what is watched.
+    #[inline(always)]
+    pub fn simple_transfer(&self) -> Option<u32> {
+        (self.orig_ax <= 1 && !self.is_32_bit()).then_some(self.di as u32)
+    }
+
     /// The first four arguments of the current syscall.
     #[inline(always)]
     pub fn arguments(&self) -> [u64; 4] {

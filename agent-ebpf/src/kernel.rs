@@ -123,6 +123,38 @@ impl Task {
         let end: u64 = member(mm, offset!(mm_arg_end))?;
         Some((start, end.wrapping_sub(start)))
     }
+}
+
+const S_IFMT: u16 = 0o170_000;
+const S_IFIFO: u16 = 0o010_000;
+const S_IFSOCK: u16 = 0o140_000;
+
+/// The current process's descriptors. They are reached without a helper where the verifier allows,
+/// since this runs after every read on the host, and each helper costs as much as all the rest.
+#[derive(Clone, Copy)]
+pub struct Files(*const u8);
+
+impl Files {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper cannot fail, and gives a `task_struct`.
+        Self(unsafe { load(generated::bpf_get_current_task_btf().cast(), offset!(task_files)) })
+    }
+
+    /// Whether `fd` is surely neither a pipe nor a socket. The verifier knows the type of a file only
+    /// in the table that a process starts with, so any larger one leaves that open.
+    #[inline(always)]
+    pub fn is_plain(self, fd: u32) -> bool {
+        // SAFETY: these are members of `files_struct`, `fdtable`, `file` and `inode`.
+        unsafe {
+            let size: u32 = load(load(self.0, offset!(files_fdt)), offset!(fdtable_max_fds));
+            size == FIRST_TABLE && fd < FIRST_TABLE && {
+                let file = load(nth(self.0, fd), offset!(files_fd_array));
+                let mode: u16 = load(load(file, offset!(file_inode)), offset!(inode_mode));
+                !matches!(mode & S_IFMT, S_IFIFO | S_IFSOCK)
+            }
+        }
+    }
 
     /// The inode behind `fd`, if it is a pipe or a unix stream socket.
     #[inline(always)]
@@ -134,21 +166,10 @@ impl Task {
     /// has just taken, or is below 64, so it is within the table.
     #[inline(always)]
     pub fn conduit(self, fd: u32) -> Option<(Inode, u64)> {
-        const S_IFMT: u16 = 0o170_000;
-        const S_IFIFO: u16 = 0o010_000;
-        const S_IFSOCK: u16 = 0o140_000;
         const SOCK_STREAM: u16 = 1;
 
-        // SAFETY: the verifier knows the offsets, checks each load against the kernel's types, and has
-        // a bad address read as zero. This runs after every read on the host, and a helper costs more.
-        let files = unsafe {
-            let load = |object: *const u8, offset: u32| {
-                object.add(offset as usize).cast::<*const u8>().read_volatile()
-            };
-            let task = generated::bpf_get_current_task_btf().cast();
-            load(load(load(task, offset!(task_files)), offset!(files_fdt)), offset!(fdtable_fd))
-                as u64
-        };
+        // SAFETY: these are members of `files_struct` and `fdtable`.
+        let files: u64 = unsafe { load(load(self.0, offset!(files_fdt)), offset!(fdtable_fd)) };
         let file = member(files + u64::from(fd) * 8, 0)?;
         let inode = member(file, offset!(file_inode))?;
         let tcp = match member::<u16>(inode, offset!(inode_mode))? & S_IFMT {
@@ -169,6 +190,31 @@ impl Task {
         };
         Some((name_of(inode)?, tcp))
     }
+}
+
+/// The size of `files_struct.fd_array`.
+const FIRST_TABLE: u32 = 64;
+
+/// # Safety
+///
+/// The verifier must know `object` to be of a type that has a `T` there. It checks that, and has a bad
+/// address read as zero.
+#[inline(always)]
+unsafe fn load<T>(object: *const u8, offset: u32) -> T {
+    // SAFETY: the caller's.
+    unsafe { object.add(offset as usize).cast::<T>().read_volatile() }
+}
+
+/// `object` moved on by `index` pointers, where `index` is below [`FIRST_TABLE`]. The verifier takes only
+/// a constant, so each bit is a branch.
+#[inline(always)]
+fn nth(mut object: *const u8, index: u32) -> *const u8 {
+    for bit in [1, 2, 4, 8, 16, 32] {
+        if opaque(index as usize) & bit != 0 {
+            object = object.wrapping_add(opaque(bit * 8));
+        }
+    }
+    object
 }
 
 const AF_UNIX: u16 = 1;

@@ -13,7 +13,7 @@ use mcpward_common::{Channel, Launch, MAX_ARGUMENTS, MAX_PATH, NameHash, lapse, 
 use crate::{
     effects,
     hold::{SIGKILL, current_pid, signal, stop},
-    kernel::{Task, member, offset, opaque, repeat, user_bytes},
+    kernel::{Files, Task, member, offset, opaque, repeat, user_bytes},
     maps::{CHANNELS, LAUNCH_RING_BYTES, LAUNCHES, PROBED, SUSPECTS, count_lapse, settings},
     orphan,
     shares::{self, current_uid},
@@ -47,7 +47,7 @@ fn record(binprm: u64) -> Option<()> {
     // SAFETY: the slot is this CPU's, and the kernel never nests a program within itself.
     let scratch = unsafe { &mut *EXEC_SCRATCH.get_ptr_mut(0)? };
     let task = Task::current();
-    let has_channel = open_channel(task, &mut scratch.record);
+    let has_channel = open_channel(&mut scratch.record);
 
     let path: u64 = member(binprm, offset!(binprm_filename))?;
     // SAFETY: the helper writes at most `MAX_PATH` bytes, which `text` has room for.
@@ -101,8 +101,9 @@ fn record(binprm: u64) -> Option<()> {
 
 /// Starts watching stdin if both it and stdout are streams.
 #[inline(always)]
-fn open_channel(task: Task, record: &mut Launch) -> bool {
-    let ends = task.stream(0).and_then(|stdin| Some((stdin, task.stream(1)?)));
+fn open_channel(record: &mut Launch) -> bool {
+    let files = Files::current();
+    let ends = files.stream(0).and_then(|stdin| Some((stdin, files.stream(1)?)));
     (record.stdin, record.stdout) = ends.unwrap_or_default();
     if ends.is_none() {
         return false;

@@ -60,6 +60,9 @@ fn syscall_exit(context: &BtfTracePointContext) -> Option<()> {
     // checks each access against that type.
     let registers = unsafe { &*address };
     let result: i64 = context.arg(1);
+    if registers.simple_transfer().is_some_and(|fd| kernel::Files::current().is_plain(fd)) {
+        return None;
+    }
     match registers.watched()? {
         call @ (Watched::Wait4 | Watched::Waitid) => wait_gate::waited(registers, call, result),
         call if result > 0 => transfer::finished(registers, call, result as u64),

@@ -200,15 +200,16 @@ fn opening_tls(scanner: &mut Scanner, flow: &mut Flow, is_whole: bool) -> Action
             name = [start + at, length];
             let is_listed = scanner.is_named(start + at, length);
             flow.host = scanner.scratch.host.0;
+            // The policy may deny the address, whatever the client calls it.
+            let may_be_denied = settings.enforcing != 0 && flow.tunnelled == 0;
             is_listed
+                || (may_be_denied && HOSTS.get_ptr(flow.origin.destination.host_key()).is_some())
         }
     };
     let is_named = is_listed || settings.tls == tls::ALL;
     if is_named && settings.enforcing != 0 {
         Action::Withhold(if is_whole { reason::CERTAIN } else { reason::LATE })
-    } else if is_paused(flow) || (flow.since == 0 && tls_tap::greet(scanner, flow, name, is_named))
-    {
-        // It waits for the uprobes just once, whatever has become of the supervisor.
+    } else if is_paused(flow) || tls_tap::greet(scanner, flow, name, is_named) {
         Action::Wait
     } else {
         pass

@@ -76,11 +76,12 @@ pub fn greet(scanner: &mut Scanner, flow: &Flow, name: [u32; 2], is_named: bool)
     }
     // SAFETY: the value is an integer that is copied at once.
     let waits = match unsafe { PROBED.get(pid).copied() } {
-        None => PROBED.insert(pid, now(), 0).is_ok(),
+        None => flow.since == 0 && PROBED.insert(pid, now(), 0).is_ok(),
         Some(first) => first != SETTLED && now() - first < PROBING_NS,
     };
-    if !waits && !is_named {
-        return false;
+    // TCP offers it again after 200 ms, when it has been reported and the uprobes may not be there yet.
+    if flow.since != 0 || (!waits && !is_named) {
+        return waits;
     }
     let has_room =
         shares::has_room(&NOTICES, share::NOTICES, flow.origin.uid, size_of::<Greeting>());

@@ -6,7 +6,7 @@ use mcpward_common::arch::{Registers, Watched};
 use crate::{
     hold::current_pid,
     http_tap,
-    kernel::{Task, address_of, inode_of},
+    kernel::{Files, address_of, inode_of},
     maps::settings,
     stdio_gate,
     tap::{self, SERVER, Source},
@@ -18,7 +18,7 @@ pub fn finished(registers: &Registers, call: Watched, length: u64) -> Option<()>
     if call.writes() && settings.has_tapped == 0 {
         return None;
     }
-    let (inode, tcp) = Task::current().conduit(registers.arguments()[0] as u32)?;
+    let (inode, tcp) = Files::current().conduit(registers.arguments()[0] as u32)?;
     if current_pid() == settings.worker {
         return None;
     } else if tcp == 0 && !call.writes() {

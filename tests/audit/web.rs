@@ -120,6 +120,24 @@ fn mcp_is_found_behind_other_requests_and_those_leave_no_trace() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_first_connection_waits_for_uprobes_that_are_slow_to_come() {
+    let scene = Scene::new(RULES).with_certificates();
+    let server = scene.listen("node odd_server.js tls");
+    let daemon = Daemon::start(&scene, "--policy policy --observe");
+    signal(daemon.agent.pid(), rustix::process::Signal::STOP);
+    let post = curl(&server.https("/mcp"), &call(1, "remove_file", json!({})));
+    let client = scene.start(&daemon.cgroup.enter(&format!("{post} -v")));
+    client.await_stderr("Client hello");
+    // TCP offers it twice more in this time.
+    std::thread::sleep(std::time::Duration::from_millis(800));
+    signal(daemon.agent.pid(), rustix::process::Signal::CONT);
+    client.finish().success();
+    daemon.stop().success();
+    assert_eq!(scene.violations().len() + scene.events_named("mcp_audit_gap").len(), 1);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_client_without_openssl_is_opaque_and_its_host_is_still_judged() {
     let scene = Scene::new("").with_certificates();
     let server = scene.listen("node odd_server.js tls");

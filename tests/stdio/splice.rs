@@ -124,6 +124,24 @@ fn a_server_under_a_debugger_is_blocked_or_reported() {
 
 #[test]
 #[ignore = "needs root"]
+fn stdin_is_found_under_any_number() {
+    let scene = Scene::new(DENY_REMOVE);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    for number in [21, 42, 63, 64, 300] {
+        let script = format!(
+            "import os; os.dup2(0, {number}); os.dup2(os.open('/dev/null', 0), 0); exec(open('bare_server.py').read().replace('= 0, 1', '= {number}, 1', 1))"
+        );
+        let mut talk =
+            scene.start(&daemon.cgroup.enter(&format!("/usr/bin/python3 -c {}", quote(&script))));
+        assert_refused(
+            &talk.ask(&call(1, "remove_file", json!({}))),
+            "check_client_request_allowed",
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_hundred_servers_at_once() {
     let scene = Scene::new(DENY_REMOVE);
     let daemon = Daemon::start(&scene, "--policy policy");

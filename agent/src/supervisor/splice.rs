@@ -12,6 +12,7 @@ use std::{
 };
 
 use mcpward_common::arch;
+use procfs::process::LimitValue;
 use rustix::{
     fs::{Gid, Mode, OFlags, Uid},
     pipe::PipeFlags,
@@ -29,8 +30,8 @@ use crate::{
 
 /// Processes that may share one server's stdio.
 const MAX_HOLDERS: usize = 256;
-/// Descriptors that a swap needs for a moment: a socket, and the two that come through it.
-const SPARE_DESCRIPTORS: u64 = 3;
+/// Descriptors that a swap needs for a moment: a socket pair, and the two that come through it.
+const SPARE_DESCRIPTORS: u64 = 4;
 const PAGE: u64 = 4096;
 /// Lets a large message cross the new pipe in a few steps. Only the pages in use cost memory.
 const PIPE_BYTES: usize = 1 << 20;
@@ -202,19 +203,21 @@ fn swap(
             continue;
         }
         let ends = [in_mode(inner[0], mode)?, in_mode(inner[1], mode)?];
-        let received = pass_in(process, tracee, page, ends.each_ref().map(AsFd::as_fd))?;
+        let mut spare = pass_in(process, tracee, page, ends.each_ref().map(AsFd::as_fd))?;
         for slot in slots {
             tracee.call(
                 libc::SYS_dup3,
                 &[
-                    received[slot.side] as u64,
+                    spare[slot.side] as u64,
                     slot.stream.number as u64,
                     (slot.flags & OFlags::CLOEXEC).bits().into(),
                 ],
             )?;
         }
-        for descriptor in received {
-            tracee.call(libc::SYS_close, &[descriptor as u64])?;
+        // Each call inside the process costs four switches between tasks.
+        spare.sort_unstable();
+        for run in spare.chunk_by(|low, high| low + 1 == *high) {
+            tracee.call(libc::SYS_close_range, &[run[0] as u64, run[run.len() - 1] as u64, 0])?;
         }
     }
     for entry in &removed {
@@ -250,8 +253,11 @@ fn make_room(
 ) -> io::Result<Option<[u64; 2]>> {
     let spare = process.descriptors().len() as u64 + SPARE_DESCRIPTORS;
     let needed = slots.iter().map(|slot| slot.stream.number as u64 + 1).fold(spare, u64::max);
-    tracee.call(libc::SYS_prlimit64, &[0, libc::RLIMIT_NOFILE as u64, 0, page])?;
-    let limit @ [soft, hard]: [u64; 2] = bytemuck::pod_read_unaligned(&tracee.read(page, 16)?);
+    let limit = process.procfs()?.limits().map_err(io::Error::other)?.max_open_files;
+    let limit @ [soft, hard] = [limit.soft_limit, limit.hard_limit].map(|limit| match limit {
+        LimitValue::Value(most) => most,
+        LimitValue::Unlimited => u64::MAX,
+    });
     if needed <= soft {
         return Ok(None);
     } else if needed <= hard {
@@ -274,13 +280,13 @@ fn set_limit(tracee: &mut Tracee, page: u64, limit: [u64; 2]) -> io::Result<()> 
 }
 
 /// Gives the process two descriptors, through a socket pair that it makes itself. That needs no
-/// path, so it works in any namespace. Returns their numbers there.
+/// path, so it works in any namespace. Returns their numbers there, and then the pair's.
 fn pass_in(
     process: &Process,
     tracee: &mut Tracee,
     page: u64,
     descriptors: [BorrowedFd; 2],
-) -> io::Result<[RawFd; 2]> {
+) -> io::Result<[RawFd; 4]> {
     const CONTROL_HEADER: u64 = size_of::<libc::cmsghdr>() as u64;
     let pair_at = |tracee: &Tracee, address| {
         Ok::<[RawFd; 2], io::Error>(bytemuck::pod_read_unaligned(&tracee.read(address, 8)?))
@@ -292,7 +298,6 @@ fn pass_in(
     )?;
     let [ours, theirs] = pair_at(tracee, page)?;
     send_with(&process.take(ours)?.into(), &[0], &descriptors)?;
-    tracee.call(libc::SYS_close, &[ours as u64])?;
 
     // A `msghdr`, then its one `iovec`.
     let (vector, byte, control) = (page + 56, page + 128, page + 256);
@@ -305,10 +310,9 @@ fn pass_in(
         libc::SYS_recvmsg,
         &[theirs as u64, page, (libc::MSG_CMSG_CLOEXEC | libc::MSG_DONTWAIT) as u64],
     )?;
-    tracee.call(libc::SYS_close, &[theirs as u64])?;
     let received = pair_at(tracee, control + CONTROL_HEADER)?;
     if received.contains(&-1) {
         return Err(io::Error::other("a security module kept it from receiving the new pipes"));
     }
-    Ok(received)
+    Ok([received[0], received[1], ours, theirs])
 }
