@@ -10,12 +10,13 @@ use rustls::{
 };
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::{Notify, Semaphore},
+    sync::Notify,
 };
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
     cli::{GatewayFlags, say},
+    listener::{self, addresses},
     policy_files::{Invalid, Watcher},
     process::{child::Signals, raise_open_files},
     settings,
@@ -23,7 +24,6 @@ use crate::{
     worker::http::{self, Conduit, Link, Trust, Web},
 };
 
-/// Further clients wait in the listener's backlog.
 const MAX_CONNECTIONS: usize = 10_000;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -93,28 +93,15 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
     Ok(())
 }
 
-pub async fn addresses(listen: &str) -> Result<Vec<SocketAddr>, Invalid> {
-    let found = tokio::net::lookup_host(listen).await;
-    found
-        .map(Iterator::collect)
-        .map_err(|error| Invalid(format!("--listen needs an address and a port: {error}")))
-}
-
 async fn accept(listener: TcpListener, door: &Arc<Door>) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = room.clone().acquire_owned().await {
-        match listener.accept().await.and_then(|(client, peer)| Ok((client.into_std()?, peer))) {
-            Ok((client, peer)) => {
-                let own = door.clone();
-                door.web.spawn(client, move |client| async move {
-                    let _place = place;
-                    own.serve(client, peer).await
-                });
-            }
-            // Out of descriptors, most likely.
-            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-        }
-    }
+    let serve = |client: TcpStream, peer, place| {
+        let (Ok(client), own) = (client.into_std(), door.clone()) else { return };
+        door.web.spawn(client, move |client| async move {
+            let _place = place;
+            own.serve(client, peer).await
+        });
+    };
+    listener::accept(listener, MAX_CONNECTIONS, serve).await
 }
 
 impl Door {

@@ -8,6 +8,7 @@ mod events;
 mod fleet;
 mod gateway;
 mod journal;
+mod listener;
 mod metrics;
 mod ownership;
 mod policy_files;

@@ -1,6 +1,9 @@
 //! Prometheus metrics, and the endpoint that serves them with `/health`.
 
-use std::{convert::Infallible, io, net::TcpListener, sync::Arc, thread, time::Duration};
+use std::{
+    collections::VecDeque, convert::Infallible, io, net::TcpListener, sync::Arc, thread,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, header::CONTENT_TYPE};
@@ -17,9 +20,10 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
 
-const MAX_CONNECTIONS: usize = 16;
+/// Past this the oldest is closed, so that idle ones cannot fail a liveness probe.
+const MAX_CONNECTIONS: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const CAUSES: [&str; 7] = ["queue", "file", "database", "otlp", "kernel", "worker", "supervisor"];
 const OUTCOMES: [&str; 5] = ["ok", "error", "blocked", "cancelled", "unanswered"];
@@ -145,29 +149,24 @@ pub fn serve(listener: TcpListener, subject: Arc<impl Subject>) -> io::Result<()
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
     let accept = async move {
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(place) = room.clone().acquire_owned().await {
-            let Ok((client, _)) = listener.accept().await else {
-                // Out of descriptors, most likely.
-                tokio::time::sleep(Duration::from_millis(50)).await;
-                continue;
-            };
+        let mut open = VecDeque::<JoinHandle<_>>::new();
+        loop {
+            let (client, _) = crate::listener::next(&listener).await;
+            open.retain(|task| !task.is_finished());
+            if open.len() == MAX_CONNECTIONS {
+                open.pop_front().inspect(JoinHandle::abort);
+            }
             let subject = subject.clone();
             let service = service_fn(move |request| {
                 std::future::ready(Ok::<_, Infallible>(
                     respond(&*subject, &request).unwrap_or_default(),
                 ))
             });
-            tokio::spawn(async move {
-                let _place = place;
-                tokio::time::timeout(
-                    TIMEOUT,
-                    http1::Builder::new()
-                        .keep_alive(false)
-                        .serve_connection(TokioIo::new(client), service),
-                )
-                .await
-            });
+            let serving = http1::Builder::new()
+                .keep_alive(false)
+                .serve_connection(TokioIo::new(client), service);
+            open.push_back(tokio::spawn(tokio::time::timeout(TIMEOUT, serving)));
+            tokio::task::yield_now().await;
         }
     };
     thread::Builder::new().name("metrics".into()).spawn(move || runtime.block_on(accept)).map(drop)

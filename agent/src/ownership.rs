@@ -1,12 +1,16 @@
-//! Whether only root can have written a file. The daemon takes its orders from no other.
+//! Whether only root can have written a file, or chosen where a path leads. The daemon takes its
+//! orders from no other, and root writes nowhere else.
 
 use std::{
     fs, io,
-    os::unix::fs::MetadataExt,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     path::{Path, PathBuf},
 };
 
-use rustix::fs::StatVfsMountFlags;
+use rustix::fs::{CWD, FileType, Mode, OFlags, StatVfsMountFlags};
 
 use crate::policy_files::Invalid;
 
@@ -61,4 +65,39 @@ fn flaw(path: &Path, links: usize) -> io::Result<Option<(PathBuf, &'static str, 
         }
     }
     Ok(None)
+}
+
+/// A handle on what `path` leads to. Root follows no link that another user could have put there.
+pub fn resolve(from: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
+    let open = |folder: &OwnedFd, name: &Path, more| {
+        rustix::fs::openat(folder, name, OFlags::PATH | OFlags::CLOEXEC | more, Mode::empty())
+    };
+    let start = rustix::fs::openat(from, ".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    path.iter().map(Path::new).try_fold(start, |folder, name| {
+        let next = open(&folder, name, OFlags::NOFOLLOW)?;
+        let status = rustix::fs::fstat(&next)?;
+        if FileType::from_raw_mode(status.st_mode) != FileType::Symlink {
+            Ok(next)
+        } else if rustix::process::geteuid().is_root()
+            && (status.st_uid != 0 || !is_roots(&folder)?)
+        {
+            Err(io::Error::other(format!(
+                "{} is a link that a user other than root could have made; give the real path",
+                name.display()
+            )))
+        } else {
+            Ok(open(&folder, name, OFlags::empty())?)
+        }
+    })
+}
+
+/// The same for the folder that `path` is in.
+pub fn folder_of(path: &Path) -> io::Result<OwnedFd> {
+    resolve(CWD, path.parent().unwrap_or(path))
+}
+
+/// Whether only root can replace root's entries in it.
+fn is_roots(folder: impl AsFd) -> io::Result<bool> {
+    let status = rustix::fs::fstat(folder)?;
+    Ok(status.st_uid == 0 && (status.st_mode & 0o002 == 0 || status.st_mode & STICKY != 0))
 }

@@ -14,7 +14,7 @@ use mcpward_engine::policy::{Options, Policy, Source};
 use crate::{
     ca::AuthorityFile,
     events::{Keeping, Trail, file::EventFile},
-    fleet, policy_files,
+    fleet, ownership, policy_files,
     resolvers::Resolver,
     store,
     worker::{approvals::Desk, hub::Hub},
@@ -92,7 +92,10 @@ impl State {
     pub fn folder(&self) -> Result<PathBuf> {
         let folder = self.place()?;
         let mode = if rustix::process::geteuid().is_root() { 0o711 } else { 0o700 };
-        let made = DirBuilder::new().recursive(true).mode(mode).create(&folder);
+        let made = match ownership::resolve(rustix::fs::CWD, &folder) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error),
+            _ => DirBuilder::new().recursive(true).mode(mode).create(&folder),
+        };
         made.with_context(|| {
             format!("cannot make {}; choose another folder with --state-dir", folder.display())
         })?;

@@ -38,6 +38,7 @@ fn prometheus_scrapes_it_and_the_alerts_fire() {
         eventually(query, || get(url.clone())["data"]["result"][0].is_object());
     };
 
+    let _idle: Vec<_> = (0..200).map(|_| std::net::TcpStream::connect(address).unwrap()).collect();
     assert_eq!(
         get(format!("http://{address}/health")),
         json!({"status": "healthy", "troubles": []})

@@ -109,6 +109,46 @@ fn the_file_rotates_and_loses_nothing() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn root_writes_nowhere_that_a_users_link_leads() {
+    let scene = Scene::new(DENY_REMOVE);
+    scene
+        .run("sh -c 'mkdir -m 700 roots && touch roots/file && install -d -o 54321 home home/logs'")
+        .success();
+    let run = |flags: &str, script: &str| {
+        scene.run(&format!("mcpward exec --user 54321 {flags} sh -c 'cd home && {script}'"))
+    };
+    let events = "--state-dir state --events home/logs/events";
+    run(events, "mv logs old && ln -s ../roots logs && ln -s ../roots/file link && sleep 1")
+        .success();
+    for flags in [events, "--state-dir state --events home/link", "--state-dir home/logs/state"] {
+        run(flags, "true").assert_failed(1, "give the real path");
+    }
+    assert_eq!(scene.run("ls roots").success(), "file\n");
+    scene.run("ln -s roots own").success();
+    run("--state-dir state --events own/events", "true").success();
+    assert!(scene.path("roots/events").exists());
+}
+
+#[test]
+fn a_pin_that_could_not_be_stored_is_stored_later() {
+    let scene = Scene::new(DENY_REMOVE);
+    let mut talk = scene.start(&proxy("python fetch_server.py")).initialized();
+    let database = rusqlite::Connection::open(scene.path("state/state.db")).unwrap();
+    database
+        .execute_batch(
+            "CREATE TRIGGER full BEFORE INSERT ON pins BEGIN SELECT RAISE(FAIL, 'no room'); END",
+        )
+        .unwrap();
+    talk.ask(&request(1, "tools/list", json!({})));
+    talk.await_stderr("no room");
+    database.execute_batch("DROP TRIGGER full").unwrap();
+    eventually("the pins", || {
+        database.query_one("SELECT count(*) FROM pins", [], |row| row.get(0)) == Ok(3)
+    });
+}
+
+#[test]
 fn verify_finds_every_kind_of_edit_to_the_database() {
     let scene = Scene::new(DENY_REMOVE);
     converse(&scene, &proxy(BARE), 12).success();
@@ -166,6 +206,10 @@ fn verify_finds_an_edit_to_a_file_and_takes_one_that_was_only_saved_again() {
     assert!(edited.status == 1 && edited.stdout.contains("was changed"), "{edited:?}");
     assert_eq!(check(original.replace("chain.hash", "other")).status, 1);
     let line = original.split_inclusive('\n').nth(4).unwrap();
+    for keys in [&["chain.hash"][..], &["chain.hash", "chain.previous"]] {
+        let bare = keys.iter().fold(line.to_owned(), |line, key| line.replace(key, "other"));
+        assert_eq!(check(original.replace(line, &bare)).status, 1, "{keys:?}");
+    }
     assert!(
         check(original.replace(line, ""))
             .stdout

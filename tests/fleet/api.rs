@@ -13,10 +13,9 @@ fn admitted(host: &Pretender, user: &str) -> [bool; 4] {
     [VENDOR, OTHER, UNSEEN, PACKAGE].map(|server| host.admits(user, server))
 }
 
-#[test]
-fn the_seeds_curl_example_works() {
+on_both!(the_seeds_curl_example_works);
+fn the_seeds_curl_example_works(database: Database) {
     let Some(seed) = shared("seeds/004_4521b74c84b97ef7.txt") else { return };
-    let database = Database::sqlite().unwrap();
     let (fleet, host) = start(&database);
     let example = &seed[seed.find("curl -X").unwrap()..seed.find("}'").unwrap() + 2];
     let line = example.replace("https://app.getgram.ai", &fleet.url).replace("<your-api-key>", KEY);
@@ -167,8 +166,12 @@ fn audiences_rules_and_own_servers(database: Database) {
     fleet.post("access.setOwnServer", json!({"server_url": OTHER, "own": false}));
     assert!(!host.admits("bob", OTHER));
 
-    let host = fleet.pretend("web-2").saw(&[("eve", "https://*.example.com"), ("eve", "a*")]);
-    for server in ["https://*.example.com", "package:a*"] {
+    let host = fleet.pretend("web-2").saw(&[
+        ("eve", "https://*.example.com"),
+        ("eve", "a*"),
+        ("eve", "a??"),
+    ]);
+    for server in ["https://*.example.com", "package:a*", "package:a??"] {
         fleet
             .rpc("POST access.setOwnServer", json!({"server_url": server, "own": true}))
             .fails(422, "other servers too");
@@ -274,6 +277,43 @@ fn requests_and_their_answers(database: Database) {
     );
 }
 
+on_both!(grants_outlast_the_editor_and_can_always_be_taken_back);
+fn grants_outlast_the_editor_and_can_always_be_taken_back(database: Database) {
+    let (fleet, host) = start(&database);
+    let id = fleet.block(json!({}));
+    let read = || fleet.get(&format!("risk.getPolicy?id={id}"));
+    let ask = |row| json!({"id": fleet.post("risk.createPolicyBypassRequest", host.link(&id, row, 0))["id"]});
+    let (request, before) = (ask(3), read());
+    fleet.post(
+        "risk.approvePolicyBypassRequest",
+        json!({"id": request["id"], "granted_principal_urns": ["user:ann"]}),
+    );
+    fleet.update(&id, json!({"if_version": before["version"]})).fails(409, "has changed");
+    assert_eq!(fleet.rpc("PUT risk.updatePolicy", read()).ok()["name"], before["name"]);
+    for _ in 0..2 {
+        assert!(host.admits("ann", PACKAGE));
+        fleet.post("risk.revokePolicyBypassRequest", request.clone());
+        assert!(!host.admits("ann", PACKAGE));
+        fleet.post("fleet.rollBack", json!({}));
+    }
+
+    let rule = |route: &str, decision: &str| {
+        fleet.post(route, json!({"server_url": VENDOR, "decision": decision, "policy_ids": [id]}));
+        host.admits("ann", VENDOR)
+    };
+    ask(1);
+    assert!(!rule("access.resolveShadowMCPInventoryRequest", "deny"));
+    assert_eq!(fleet.list("risk.listPolicyBypassRequests?status=denied", "requests").len(), 1);
+    assert_eq!(
+        ["allow", "deny"].map(|decision| rule("access.setShadowMCPRule", decision)),
+        [true, false]
+    );
+
+    let key = fleet.post("fleet.createKey", json!({"name": "script", "role": "admin"}));
+    fleet.rpc("DELETE fleet.deleteAccount?id=key:script", Value::Null).ok();
+    fleet.as_key(text(&key["secret"]), "GET fleet.listHosts", Value::Null).fails(401, "wrong");
+}
+
 on_both!(previews_rollouts_and_rollbacks);
 fn previews_rollouts_and_rollbacks(database: Database) {
     let (fleet, host) = start(&database);
@@ -336,6 +376,8 @@ fn previews_rollouts_and_rollbacks(database: Database) {
     fleet.rpc("POST fleet.rollBack", json!({})).fails(409, "no earlier");
     fleet.post("fleet.rollBack", json!({"version": 3}));
     assert_eq!(both(), [false, false]);
+    fleet.post("fleet.rollBack", json!({}));
+    assert_eq!(both(), [true, true]);
 
     fleet.put_file("stdoi: {}", "").fails(422, "did you mean `stdio`");
     for entry in std::fs::read_dir(root().join("policies")).unwrap().flatten() {
@@ -354,9 +396,8 @@ fn previews_rollouts_and_rollbacks(database: Database) {
     }
 }
 
-#[test]
-fn every_documented_route_is_served_and_guarded() {
-    let database = Database::sqlite().unwrap();
+on_both!(every_documented_route_is_served_and_guarded);
+fn every_documented_route_is_served_and_guarded(database: Database) {
     let (fleet, host) = start(&database);
     let member = fleet.post("fleet.createKey", json!({"name": "m", "role": "member"}));
     let document = send("GET", &format!("{}/openapi.json", fleet.url), &[], String::new()).ok();

@@ -171,8 +171,26 @@ fn strangers_text_stays_text(database: Database) {
             browser.sees("admin", "onerror=alert(1)");
         }
         assert_eq!(browser.act(&["admin", "count", "main img, main script"]), 0, "{path}");
+        assert!(!text(&browser.act(&["admin", "text", "main"])).contains('\u{202e}'), "{path}");
     }
     browser.assert_no_faults();
+}
+
+#[test]
+fn a_request_is_approved_in_the_policy_that_a_rollout_is_replacing() {
+    let Some(mut browser) = Browser::start() else { return };
+    let database = Database::sqlite().unwrap();
+    let fleet = database.serve();
+    let (host, id) = (fleet.pretend("a").saw(&[("ann", VENDOR)]), fleet.block(json!({})));
+    fleet.post(
+        "risk.replacePolicy",
+        json!({"id": id, "shadow_mcp_disposition": "allow_all", "rollout_label": "canary"}),
+    );
+    fleet.post("risk.createPolicyBypassRequest", host.link(&id, 1, 0));
+    browser.act(&["admin", "go", &format!("{}/requests", fleet.url)]);
+    browser.sign_in("admin", KEY);
+    browser.act(&["admin", "submit", "#access >> text=Approve"]);
+    assert!(host.admits("ann", VENDOR));
 }
 
 on_both!(passwords_sessions_and_forgeries);

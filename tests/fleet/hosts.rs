@@ -56,10 +56,11 @@ fn a_host_that_is_cut_off_enforces_and_reports_later(database: Database) {
     converse(&agent.daemon, &agent.scene);
 }
 
-#[test]
-#[ignore = "needs root"]
-fn a_new_denial_ends_live_sessions_and_an_allow_rule_lets_them_back() {
-    let database = Database::sqlite().unwrap();
+on_both!(
+    #[ignore = "needs root"]
+    a_new_denial_ends_live_sessions_and_an_allow_rule_lets_them_back
+);
+fn a_new_denial_ends_live_sessions_and_an_allow_rule_lets_them_back(database: Database) {
     let fleet = database.serve();
     let agent = fleet.agent("a", "");
     let remote = agent.scene.listen("python http_server.py");
@@ -119,15 +120,8 @@ fn a_rollout_outlives_a_replica() {
     signal(doomed.talk.pid(), Signal::STOP);
     // It may have been stopped with the lock that all changes share.
     let release = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'idle in transaction' AND now() - state_change > '0.5s'";
-    database
-        .scene
-        .run(&format!(
-            "{} {} -c 'SELECT pg_sleep(1)' -c {}",
-            tool("services/bin/psql"),
-            database.name,
-            quote(release)
-        ))
-        .success();
+    database.execute("SELECT pg_sleep(1)");
+    database.execute(release);
     let promote = other.post("fleet.promoteRollout", json!({"label": "canary"}));
     assert_eq!(admitted(), [false, true]);
     signal(doomed.talk.pid(), Signal::KILL);
@@ -158,9 +152,9 @@ fn impostor(body: String) -> String {
     url
 }
 
-#[test]
-fn only_the_newest_policy_that_is_signed_for_this_host_is_taken() {
-    let (database, foreign) = (Database::sqlite().unwrap(), Database::sqlite().unwrap());
+on_both!(only_the_newest_policy_that_is_signed_for_this_host_is_taken);
+fn only_the_newest_policy_that_is_signed_for_this_host_is_taken(database: Database) {
+    let foreign = Database::sqlite().unwrap();
     let (fleet, scene) = (database.serve(), Scene::new("{}"));
     let run = |url: &str| {
         scene.run(&format!(
@@ -197,10 +191,11 @@ fn only_the_newest_policy_that_is_signed_for_this_host_is_taken() {
     run(&impostor(newer)).success();
 }
 
-#[test]
-#[ignore = "needs root"]
-fn exec_has_the_policy_first_and_reports_before_it_exits() {
-    let database = Database::sqlite().unwrap();
+on_both!(
+    #[ignore = "needs root"]
+    exec_has_the_policy_first_and_reports_before_it_exits
+);
+fn exec_has_the_policy_first_and_reports_before_it_exits(database: Database) {
     let (fleet, scene) = (
         database.serve(),
         Scene::new("grants: [{file: rules.yaml, audience: [{user: 0}], until: 2999-01-01}]"),
@@ -293,9 +288,8 @@ fn held_calls_and_changed_tools_are_answered_in_the_console(database: Database) 
     assert_eq!(waiting().len(), 0);
 }
 
-#[test]
-fn an_approval_admits_that_file_and_not_its_name_or_its_launcher() {
-    let database = Database::sqlite().unwrap();
+on_both!(an_approval_admits_that_file_and_not_its_name_or_its_launcher);
+fn an_approval_admits_that_file_and_not_its_name_or_its_launcher(database: Database) {
     let (fleet, scene) = (database.serve(), Scene::new("{}"));
     fleet.block(json!({}));
     scene.write("other.py", &(scene.read("bare_server.py") + "# other\n"));
@@ -316,4 +310,60 @@ fn an_approval_admits_that_file_and_not_its_name_or_its_launcher() {
     run("nice /usr/bin/python3 other.py").assert_failed(1, "Request access");
     scene.write("bare_server.py", &scene.read("other.py"));
     run(BARE).assert_failed(1, "Request access");
+}
+
+on_both!(a_host_that_enrols_again_is_counted_once);
+fn a_host_that_enrols_again_is_counted_once(database: Database) {
+    let (fleet, scene) = (database.serve(), Scene::new(DENY_REMOVE));
+    for round in 1..=3 {
+        let mut talk = scene.start(&format!("env MCPWARD_ENROLL_TOKEN={TOKEN} mcpward proxy policy {STATE} --fleet {} -- {BARE}", fleet.url)).initialized();
+        talk.ask(&call(1, "remove_file", json!({})));
+        talk.finish().success();
+        let (hosts, servers) = (fleet.hosts(), fleet.servers());
+        assert_eq!(
+            (
+                hosts.len(),
+                &servers[0]["host_count"],
+                &servers[0]["observed_use_count"],
+                fleet.list("fleet.listViolations", "violations").len()
+            ),
+            (1, &json!(1), &json!(round), round)
+        );
+        fleet.post("fleet.revokeHost", json!({"id": hosts[0]["id"]}));
+        scene.run("mcpward fleet leave --state-dir state").success();
+    }
+}
+
+on_both!(a_held_call_comes_with_its_caller_and_without_its_secrets);
+fn a_held_call_comes_with_its_caller_and_without_its_secrets(database: Database) {
+    let (fleet, scene) = (database.serve(), Scene::new("{}"));
+    fleet.put_file("connectors: [{id: mcp, actions: {write_file: {effect: require_approval}}}]\ndeny_on_secrets: false\nredact_sensitive_arguments: false", "").ok();
+    let mut talk = scene
+        .start(&format!(
+            "env MCPWARD_ENROLL_TOKEN={TOKEN} mcpward proxy policy {STATE} --fleet {} -- {BARE}",
+            fleet.url
+        ))
+        .initialized();
+    let arguments = json!({"to": "pat@example.com", "password": "plum", "url": "postgres://a:plum@db", "header": "Bearer plumplum1"});
+    talk.send(&call(1, "write_file", arguments));
+    eventually("the held call", || !fleet.list("fleet.listReviews", "reviews").is_empty());
+    let held = fleet.list("fleet.listReviews", "reviews").remove(0);
+    assert!(
+        text(&held["text"]).contains("pat@example.com") && !text(&held["text"]).contains("plum"),
+        "{held}"
+    );
+    assert_eq!(held["person"], scene.run("id -un").success().trim());
+}
+
+on_both!(
+    #[ignore = "needs root"]
+    groups_and_roles_are_audiences
+);
+fn groups_and_roles_are_audiences(database: Database) {
+    let fleet = database.serve();
+    let agent = fleet.agent("a", "");
+    fleet.put_file("bindings: [{user: 54322, role: intern}]", "").ok();
+    fleet.block(json!({"audience_principal_urns": ["group:54321", "role:intern"]}));
+    fleet.await_hosts();
+    assert_eq!([54321, 54322, 54323].map(|uid| agent.is_admitted(uid)), [false, false, true]);
 }

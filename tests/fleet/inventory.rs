@@ -116,16 +116,53 @@ fn old_sightings_are_forgotten(database: Database) {
     let fleet = database.serve();
     let mut old = [sighting(1, "ann", VENDOR, 5), sighting(2, "ann", OTHER, 5)];
     old.iter_mut().for_each(|seen| seen["last_seen"] = 1.into());
-    fleet.pretend("a").report(json!({"sightings": old}));
+    let mut stale = violation(1, "blocked");
+    stale["time"] = 1.into();
+    let host = fleet.pretend("a");
+    host.report(json!({"sightings": old, "violations": [stale]}));
     fleet.pretend("b").saw(&[("bob", VENDOR)]);
     drop(fleet);
+    database.execute("UPDATE hosts SET last_contact = 1");
     let fleet = database.serve();
-    eventually("the expiry", || fleet.servers().len() == 1);
+    eventually("the expiry", || column(&fleet.hosts(), "name") == ["b"]);
+    assert_eq!(
+        (fleet.servers().len(), fleet.list("fleet.listViolations", "violations").len()),
+        (1, 0)
+    );
     assert_eq!(
         ["observed_use_count", "host_count", "top_users"]
             .map(|key| fleet.servers()[0][key].to_string()),
         ["1", "1", r#"["bob"]"#]
     );
+}
+
+on_both!(a_full_host_loses_the_oldest_of_its_busiest_user);
+fn a_full_host_loses_the_oldest_of_its_busiest_user(database: Database) {
+    let fleet = database.serve();
+    let host = fleet.pretend("Über-1");
+    let mut seen = [
+        sighting(1, "ann", VENDOR, 3),
+        sighting(2, "bob", OTHER, 0),
+        sighting(3, "bob", PACKAGE, 2),
+    ];
+    seen[0]["profile"]["identity"]["caller"]["uid"] = 1001.into();
+    let recently = std::time::UNIX_EPOCH.elapsed().unwrap().as_micros() as i64;
+    seen.iter_mut()
+        .zip(0..)
+        .for_each(|(seen, order)| seen["last_seen"] = (recently - 9 + order).into());
+    host.report(json!({"sightings": seen}));
+    database.execute("UPDATE hosts SET sightings = 20000");
+    let violations = |first: i64| {
+        (first..first + 512).map(|sequence| violation(sequence, "blocked")).collect::<Vec<_>>()
+    };
+    host.report(json!({"sightings": [sighting(4, "bob", UNSEEN, 1)], "violations": violations(1)}));
+    host.report(json!({"violations": violations(513)}));
+    assert_eq!(
+        column(&fleet.servers(), "canonical_server_url"),
+        ["https://mcp.example-vendor.com", "package:@acme/files", UNSEEN]
+    );
+    assert_eq!(database.execute("SELECT count(*) FROM violations"), "1000");
+    assert_eq!(fleet.list("fleet.listHosts?q=über", "hosts").len(), 1);
 }
 
 on_both!(a_credential_is_one_hosts_and_can_be_revoked);

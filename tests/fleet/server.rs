@@ -67,14 +67,29 @@ fn replicas_start_at_once_and_outlast_their_connections() {
             });
         }
     });
-    let psql = format!("{} {} -c", tool("services/bin/psql"), database.name);
-    database.scene.run(&format!("{psql} \"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = 'mcpward-fleet'\"")).success();
+    database.execute("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = 'mcpward-fleet'");
     for replica in &replicas {
         assert_eq!(
             column(&replica.list("risk.listPolicies", "policies"), "name")[11],
             "Shadow MCP Server Policy 12"
         );
     }
+}
+
+#[test]
+fn postgres_is_reached_over_verified_tls() {
+    let scene = Scene::new("").with_certificates();
+    scene.run("chmod 600 server.pem").success();
+    let flags = "-l -c ssl_cert_file=../server.pem -c ssl_key_file=../server.pem";
+    let Some(mut database) = Database::postgres_in(scene, flags) else { return };
+    database.name += "?sslmode=require";
+    let _fleet = database.serve();
+    let ours = "FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'mcpward-fleet'";
+    assert_eq!(database.execute(&format!("SELECT bool_and(ssl) {ours}")), "t");
+    database
+        .start("SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt", "--listen 127.0.0.1:0")
+        .wait()
+        .assert_failed(1, "certificate");
 }
 
 #[test]

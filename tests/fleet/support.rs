@@ -78,9 +78,13 @@ impl Database {
     }
 
     pub fn postgres() -> Option<Self> {
+        Self::postgres_in(Scene::new(""), "")
+    }
+
+    pub fn postgres_in(scene: Scene, flags: &str) -> Option<Self> {
         let bin = root().join("target/tools/services/bin");
         optional(&bin.join("postgres"))?;
-        let (scene, port) = (Scene::new(""), free_port());
+        let port = free_port();
         // It refuses to run as root.
         let prefix = if rustix::process::geteuid().is_root() {
             "unshare --map-user=1000 --map-group=1000"
@@ -90,13 +94,26 @@ impl Database {
         let bin = format!("{prefix} {}", bin.display());
         scene.run(&format!("{bin}/initdb -U fleet -A trust -E UTF8 --no-sync data")).success();
         let postgres =
-            scene.start(&format!("{bin}/postgres -D data -p {port} -h 127.0.0.1 -k '' -F"));
+            scene.start(&format!("{bin}/postgres -D data -p {port} -h 127.0.0.1 -k '' -F {flags}"));
         postgres.await_stderr("ready to accept connections");
         Some(Self {
             _postgres: Some(postgres),
             scene,
             name: format!("postgres://fleet@127.0.0.1:{port}/postgres"),
         })
+    }
+
+    /// Returns the number that it selects, if any.
+    pub fn execute(&self, sql: &str) -> String {
+        if self._postgres.is_some() {
+            let line = format!("{} {} -qAtc {}", tool("services/bin/psql"), self.name, quote(sql));
+            return self.scene.run(&line).success().trim().into();
+        }
+        let database = rusqlite::Connection::open(self.scene.path(&self.name)).unwrap();
+        match database.query_one(sql, [], |row| row.get::<_, i64>(0)) {
+            Err(rusqlite::Error::QueryReturnedNoRows) => String::new(),
+            number => number.unwrap().to_string(),
+        }
     }
 
     pub fn serve(&self) -> Fleet {
@@ -226,7 +243,7 @@ impl Fleet {
     pub fn pretend(&self, name: &str) -> Pretender {
         let mut host = Pretender {
             url: self.url.clone(),
-            credential: format!("Bearer {name:x<40}"),
+            credential: format!("Bearer {:x<40}", hex::encode(name)),
             enrolled: Value::Null,
         };
         host.enrolled = host.post(ENROL, json!({"token": TOKEN, "about": {"name": name}})).ok();

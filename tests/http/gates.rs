@@ -161,6 +161,23 @@ print(raw.makefile().read())
 
 #[test]
 #[ignore = "needs root"]
+fn an_odd_request_line_hides_none_that_follows() {
+    let scene = Scene::new(DENY_REMOVE);
+    let server = scene.listen("node odd_server.js http");
+    let lines = r#"
+post('{"jsonrpc":"2.0","id":1,"method":"tools/list"}')
+for cut in [9, 99]:
+    raw, line = socket.create_connection(address), b"OPTIONS  /x HTTP/1.1\r\nhost: a\r\n\r\n"
+    call = f"POST /x HTTP/1.1\r\nhost: a\r\nconnection: close\r\ncontent-length: {len(denied)}\r\n\r\n{denied}"
+    raw.sendall(line[:cut]), time.sleep(0.1), raw.sendall(line[cut:] + call.encode())
+    print(raw.recv(12).decode())
+"#;
+    let output = scene.run(&exec(&script(&scene, &server, lines))).success();
+    assert!(output.matches("HTTP/1.1 400").count() == 2 && scene.ran().is_empty(), "{output}");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_body_that_no_header_announces() {
     let scene = Scene::new(DENY_REMOVE);
     let server = scene.listen("node odd_server.js http");

@@ -246,3 +246,55 @@ fn an_upgrade_that_is_not_mcp_passes() {
         "b'101'\nb'hello'\n"
     );
 }
+
+#[test]
+fn a_legacy_stream_is_judged_however_late_it_names_its_endpoint() {
+    let relay = Relay::start();
+    let stream = relay.scene.run(&format!("curl -sS {}", relay.gateway.url("/x?late"))).success();
+    assert!(
+        stream.contains("write_file") && !stream.contains("remove_file"),
+        "{}",
+        stream.replace(":\n", "")
+    );
+}
+
+#[test]
+fn codings_within_codings_are_read_up_to_a_limit() {
+    let relay = Relay::start();
+    for (padding, ran) in [(1, vec!["write_file"]), (300_000, vec![])] {
+        let script = format!(
+            "import gzip; open('body', 'wb').write(gzip.compress(gzip.compress(b'') * {padding} + gzip.compress(b'{}')))",
+            allowed_call()
+        );
+        relay.scene.run(&format!("python -c {}", quote(&script))).success();
+        let answer = relay.post("", "@body", "-H content-encoding:gzip,gzip -H mcp-session-id:a");
+        assert_eq!(
+            (answer.contains("inner coding"), relay.scene.ran()),
+            (ran.is_empty(), ran.iter().map(|name| name.to_string()).collect())
+        );
+    }
+}
+
+#[test]
+fn unfinished_bodies_have_a_limit_between_them() {
+    use std::io::Write;
+    let relay = Relay::start();
+    let part = vec![b' '; 63 << 20];
+    let unfinished = |size: usize| {
+        let mut client = std::net::TcpStream::connect(("127.0.0.1", relay.gateway.port)).unwrap();
+        write!(
+            client,
+            "POST /x HTTP/1.1\r\nhost: a\r\nmcp-session-id: a\r\ncontent-length: {}\r\n\r\n",
+            size + 1
+        )
+        .unwrap();
+        client.write_all(&part[..size]).map(|()| client).unwrap()
+    };
+    let clients: Vec<_> = (0..16).map(|_| unfinished(part.len())).collect();
+    relay.scene.write("large", &call(1, "large", json!({"pad": "x".repeat(20 << 20)})));
+    let post = || relay.post("", "@large", "-H mcp-session-id:a");
+    eventually("the limit", || post().contains("too many large messages"));
+    assert!(parse(&relay.post("", &allowed_call(), ""))["result"].is_object());
+    drop(clients);
+    eventually("room", || post().contains("done"));
+}

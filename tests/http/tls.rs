@@ -105,6 +105,20 @@ fn other_names_at_the_same_address_keep_their_certificate() {
 
 #[test]
 #[ignore = "needs root"]
+fn another_name_is_no_way_to_a_denied_address() {
+    let scene = Scene::new("").with_certificates();
+    let server = scene.listen("node odd_server.js tls");
+    let port = server.port;
+    scene.write("policy", &format!("shadow_mcp_disposition: allow_all\nshadow_mcp_blocked_urls: ['https://127.0.0.1:{port}']"));
+    let url = format!("https://other.test:{port}/x");
+    let finished =
+        scene.run(&exec(&format!("{} -k --connect-to ::127.0.0.1:", curl(&url, &allowed_call()))));
+    assert_refused(&finished.json_lines()[0], "shadow_mcp");
+    assert!(scene.ran().is_empty());
+}
+
+#[test]
+#[ignore = "needs root"]
 fn exec_adds_to_what_the_command_trusts() {
     let scene = scene("{inspect: [mcp.test]}");
     let server = scene.listen("node odd_server.js tls");

@@ -249,7 +249,7 @@ impl Event {
         };
         let mut message: Value = serde_json::from_str(message).ok()?;
         let id = message.get_mut("id").map(Value::take);
-        let was_masked = mask::json(&mut message, false);
+        let was_masked = mask::json(&mut message, mask::whole);
         message.as_object_mut()?.extend(id.map(|_| ("id".into(), 1.into())));
         Some(Content { call: self.id, from: *from, message: message.to_string(), was_masked })
     }

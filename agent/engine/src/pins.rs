@@ -88,6 +88,11 @@ impl Pins {
         unsaved.drain().filter_map(|key| pins.get(&key).cloned().map(|pin| (key, pin))).collect()
     }
 
+    /// For those that could not be stored after all.
+    pub fn keep_unsaved(&self, keys: impl Iterator<Item = Key>) {
+        self.tables().unsaved.extend(keys);
+    }
+
     /// Notes a tool in a list. Returns how it differs from its pin, if it does.
     pub(crate) fn offer(&self, key: Key, json: &str) -> Option<String> {
         let tool = canonical(json);

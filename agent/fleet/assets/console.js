@@ -144,7 +144,8 @@ if (asking) {
       note,
     });
     for (const name of ["target", "host", "person", "status", "note"]) {
-      find(`[data-field=${name}]`, asking).textContent = request[name];
+      const shown = request[name].replace(/[\p{Cc}\p{Bidi_Control}]/gu, "\ufffd");
+      find(`[data-field=${name}]`, asking).textContent = shown;
     }
     find("[data-field=status]", asking).className = `badge ${request.status}`;
     find("dl", asking).hidden = false;

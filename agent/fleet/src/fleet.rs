@@ -14,7 +14,7 @@ use crate::{
     cli::variable,
     db::{Access, Database, Link, params, wait_for},
     failure::{Failure, Outcome},
-    hosts::{contacts::Contacts, news::News},
+    hosts::{contacts::Contacts, news::News, roll},
     inventory,
     policies::{
         Definitions,
@@ -97,9 +97,12 @@ impl Fleet {
     /// Removes what is past its time, a little at once. Any number of replicas may.
     pub async fn keep_tidy(&'static self) {
         loop {
-            for chore in
-                [inventory::ingest::expire, inventory::violations::expire, access::sessions::expire]
-            {
+            for chore in [
+                inventory::ingest::expire,
+                inventory::violations::expire,
+                roll::expire,
+                access::sessions::expire,
+            ] {
                 while self
                     .for_host(Access::Write, chore)
                     .await

@@ -102,6 +102,11 @@ pub fn tidy(text: &str, max_chars: usize) -> String {
     text.trim().chars().take(max_chars).map(|c| if is_unsafe(c) { '\u{fffd}' } else { c }).collect()
 }
 
+/// The same at its full length, for what has to be stored as it came.
+pub fn marked(text: impl fmt::Display) -> String {
+    tidy(&text.to_string(), usize::MAX)
+}
+
 /// A line that a person typed.
 pub fn typed(field: &str, text: &str, max_chars: usize) -> Outcome<String> {
     let line = text.split_whitespace().collect::<Vec<_>>().join(" ");

@@ -28,6 +28,7 @@ use tokio::{
 
 use crate::{
     cli::say,
+    listener,
     policy_files::{self, Invalid},
     process::{child::Signals, raise_open_files},
 };
@@ -72,7 +73,7 @@ pub fn run(listen: &str, keys: Option<PathBuf>, policy: Option<PathBuf>) -> Resu
     Signals::catch()?.notify_to_stop(stop.clone())?;
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     runtime.block_on(async {
-        let addresses = crate::gateway::addresses(listen).await?;
+        let addresses = listener::addresses(listen).await?;
         if service.keys.is_none()
             && addresses.iter().any(|address| !address.ip().to_canonical().is_loopback())
         {
@@ -95,13 +96,7 @@ pub fn run(listen: &str, keys: Option<PathBuf>, policy: Option<PathBuf>) -> Resu
 }
 
 async fn accept(listener: TcpListener, service: Arc<Service>) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = room.clone().acquire_owned().await {
-        let Ok((client, _)) = listener.accept().await else {
-            // Out of descriptors, most likely.
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        };
+    let serve = |client: tokio::net::TcpStream, _, place| {
         let service = service.clone();
         tokio::spawn(async move {
             let (_place, _) = (place, client.set_nodelay(true));
@@ -114,7 +109,8 @@ async fn accept(listener: TcpListener, service: Arc<Service>) {
                 .serve_connection(TokioIo::new(client), serve)
                 .await
         });
-    }
+    };
+    listener::accept(listener, MAX_CONNECTIONS, serve).await
 }
 
 impl Service {

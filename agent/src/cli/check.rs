@@ -16,7 +16,7 @@ use mcpward_engine::{
     mcp::{Consent, Forward, Framer, MAX_MESSAGE_BYTES, Peer, Session},
 };
 
-use super::{args::Common, print, say};
+use super::{flags::Common, print, say};
 use crate::{
     events::{Keeping, Trail},
     policy_files::{self, Invalid},

@@ -3,6 +3,7 @@
 mod args;
 mod ca;
 mod check;
+mod flags;
 mod log;
 mod manuals;
 mod report;
@@ -19,14 +20,15 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use mcpward_engine::policy::{Options, Policy};
 
-pub use self::{args::GatewayFlags, log::say};
 use self::{
     args::{
-        Agent, Cli, Command, EventsCommand, FleetCommand, History, PinsCommand, PolicyCommand,
-        ServersCommand, Settle,
+        Cli, Command, EventsCommand, FleetCommand, PinsCommand, PolicyCommand, ServersCommand,
+        Settle,
     },
+    flags::{Agent, History},
     report::Source,
 };
+pub use self::{flags::GatewayFlags, log::say};
 use crate::{
     policy_files::{self, Invalid},
     process::child::{NotStarted, pass_on},

@@ -56,7 +56,7 @@ impl Writer {
     ) {
         if !self.attempt(|store| store.write(policy, events, entries)) {
             let lost = entries.iter().flatten().count() as u64;
-            trail.metrics.lost("database", lost);
+            trail.note_loss("database", lost);
             self.lost += lost;
         }
     }
@@ -69,14 +69,14 @@ impl Writer {
                 .keep_up(&events.policy(), &events.shared.pins, is_last)
                 .map(|count| expired = count)
         });
+        events.note_loss("database", expired);
         let lost = if works || is_last { std::mem::take(&mut self.lost) } else { 0 };
         let gaps = [
             ("the state database could not be written", lost),
             ("events waited in the spool for a week, and were never delivered", expired),
         ];
         gaps.into_iter()
-            .filter(|(_, count)| *count > 0)
-            .map(|(words, count)| events.gap_event("database", words.into(), count))
+            .filter_map(|(words, count)| events.tell_of_loss("database", words, count))
             .collect()
     }
 }

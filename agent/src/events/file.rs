@@ -4,8 +4,8 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     os::{
-        fd::AsFd,
-        unix::fs::{MetadataExt, OpenOptionsExt},
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
     },
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
@@ -14,10 +14,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rustix::event::{PollFd, PollFlags};
+use rustix::{
+    event::{PollFd, PollFlags},
+    fs::{AtFlags, Mode, OFlags},
+};
 
 use super::outlet::{Sink, Undelivered};
-use crate::lock;
+use crate::{lock, ownership, process::descriptors::reopen};
 
 /// Older files are `NAME.1` to `NAME.5`.
 pub const KEPT_FILES: u32 = 5;
@@ -38,23 +41,31 @@ pub fn numbered(path: &Path, number: u32) -> PathBuf {
     path.with_added_extension(number.to_string())
 }
 
+fn name(path: &Path) -> &Path {
+    path.file_name().map_or(Path::new("."), Path::new)
+}
+
+fn create(folder: &OwnedFd, name: &Path, owner: Option<(u32, u32)>) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let file = rustix::fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?;
+    let (uid, gid) = owner.unzip();
+    std::os::unix::fs::fchown(&file, uid, gid).map(|()| file.into())
+}
+
 impl EventFile {
     pub fn open(&self) -> Result<File> {
         let Some(path) = &self.path else {
             return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
         };
-        let open = |is_new| {
-            File::options().append(true).mode(0o600).create(true).create_new(is_new).open(path)
-        };
-        let opened = match open(true) {
-            Ok(file) => std::os::unix::fs::fchown(
-                &file,
-                self.owner.map(|ids| ids.0),
-                self.owner.map(|ids| ids.1),
-            )
-            .map(|()| file),
-            Err(_) => open(false),
-        };
+        let opened = ownership::folder_of(path).and_then(|folder| {
+            create(&folder, name(path), self.owner).or_else(|refusal| {
+                match ownership::resolve(&folder, name(path)) {
+                    Ok(found) => Ok(reopen(found, OFlags::WRONLY | OFlags::APPEND)?.into()),
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => Err(refusal),
+                    Err(error) => Err(error),
+                }
+            })
+        });
         opened.with_context(|| format!("cannot open the event file {}", path.display()))
     }
 
@@ -84,18 +95,21 @@ impl EventFile {
     }
 
     fn turn(&self, path: &Path, file: &File) -> Result<Option<File>> {
-        let own = file.metadata()?;
+        let (own, folder, name) = (file.metadata()?, ownership::folder_of(path)?, name(path));
         let is_current = || {
-            fs::symlink_metadata(path)
-                .is_ok_and(|named| (named.dev(), named.ino()) == (own.dev(), own.ino()))
+            rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW)
+                .is_ok_and(|named| (named.st_dev, named.st_ino) == (own.dev(), own.ino()))
+        };
+        let rename = |from: &Path, number| {
+            let _ = rustix::fs::renameat(&folder, from, &folder, numbered(name, number));
         };
         // Agents that share the file take turns.
         if self.max_bytes > 0 && own.len() >= self.max_bytes && file.try_lock().is_ok() {
             if is_current() {
-                (1..KEPT_FILES).rev().for_each(|number| {
-                    drop(fs::rename(numbered(path, number), numbered(path, number + 1)))
-                });
-                let _ = fs::rename(path, numbered(path, 1));
+                (1..KEPT_FILES)
+                    .rev()
+                    .for_each(|number| rename(&numbered(name, number), number + 1));
+                rename(name, 1);
             }
             file.unlock()?;
         }
@@ -103,21 +117,14 @@ impl EventFile {
             return Ok(None);
         }
         // Whoever can write the folder must not choose what root appends to.
-        let found = File::options()
-            .append(true)
-            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
-            .open(path);
-        match found {
+        let flags =
+            OFlags::WRONLY | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        match rustix::fs::openat(&folder, name, flags, Mode::empty()).map(File::from) {
             Ok(next) => Ok(next
                 .metadata()
                 .map(|status| status.is_file() && status.nlink() == 1)?
                 .then_some(next)),
-            Err(_) => {
-                let next = File::options().append(true).mode(0o600).create_new(true).open(path)?;
-                std::os::unix::fs::fchown(&next, Some(own.uid()), Some(own.gid()))
-                    .map(|()| Some(next))
-                    .map_err(Into::into)
-            }
+            Err(_) => Ok(Some(create(&folder, name, Some((own.uid(), own.gid())))?)),
         }
     }
 }

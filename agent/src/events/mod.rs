@@ -122,7 +122,9 @@ impl Writer {
             self.write(&batch, true);
             let gaps =
                 self.database.as_mut().map(|database| database.keep_up(&self.events, is_last));
-            self.write(&gaps.unwrap_or_default(), false);
+            let mut gaps = gaps.unwrap_or_default();
+            gaps.extend(self.outlets.iter().filter_map(|outlet| outlet.take_gap()));
+            self.write(&gaps, false);
             crate::sys::release_memory();
         }
         // The file comes last, to hear of the collector's loss.

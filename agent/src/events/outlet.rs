@@ -9,6 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use mcpward_engine::event::Event;
+
 use super::{Events, queue::Receipt};
 use crate::{lock, store::spool::Spool};
 
@@ -96,7 +98,7 @@ impl Outlet {
             state.queue.push_back(batch);
         } else {
             state.lost += batch.count();
-            self.events.metrics.lost(self.cause, batch.count());
+            self.events.note_loss(self.cause, batch.count());
         }
         self.changed.notify_all();
     }
@@ -143,8 +145,6 @@ impl Outlet {
             }
             let was_failing = std::mem::replace(&mut state.is_failing, failure.is_some());
             let Some(Undelivered { why, .. }) = failure else {
-                // Only now can the sink hear of its own gap.
-                self.events.extend(self.gap(std::mem::take(&mut state.lost)).into_iter());
                 pause = SHORTEST_PAUSE;
                 continue;
             };
@@ -167,20 +167,23 @@ impl Outlet {
         }
     }
 
-    fn gap(&self, count: u64) -> Option<mcpward_engine::event::Event> {
-        let place = if self.cause == "file" { "the event file" } else { "the OTLP collector" };
-        (count > 0).then(|| {
-            self.events.gap_event(
-                self.cause,
-                format!("events did not reach {place}, and the spool could not keep them"),
-                count,
-            )
-        })
+    fn gap(&self, state: &mut State) -> Option<Event> {
+        let words = match self.cause {
+            "file" => "events did not reach the event file, and the spool could not keep them",
+            _ => "events did not reach the OTLP collector, and the spool could not keep them",
+        };
+        self.events.tell_of_loss(self.cause, words, std::mem::take(&mut state.lost))
+    }
+
+    /// The event that tells of what is lost, once the sink can hear of that itself.
+    pub fn take_gap(&self) -> Option<Event> {
+        let mut state = lock(&self.state);
+        (!state.is_failing && state.bytes < MAX_QUEUED_BYTES).then(|| self.gap(&mut state))?
     }
 
     /// Delivers what it can by `deadline`, and spools the rest. Returns the event that tells of what
     /// is lost.
-    pub fn finish(&self, deadline: Instant) -> Option<mcpward_engine::event::Event> {
+    pub fn finish(&self, deadline: Instant) -> Option<Event> {
         let has_more = |state: &mut State| {
             state.is_busy
                 || (!state.is_failing && (!state.queue.is_empty() || state.may_have_spooled))
@@ -199,8 +202,12 @@ impl Outlet {
             }
         }
         state.bytes = 0;
-        let lost = state.queue.drain(..).map(|batch| batch.count()).sum::<u64>()
-            + std::mem::take(&mut state.lost);
-        self.gap(lost).inspect(|_| tracing::error!("{lost} events are lost"))
+        let left = state.queue.drain(..).map(|batch| batch.count()).sum();
+        self.events.note_loss(self.cause, left);
+        state.lost += left;
+        if state.lost > 0 {
+            tracing::error!("{} events are lost", state.lost);
+        }
+        self.gap(&mut state)
     }
 }

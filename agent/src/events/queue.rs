@@ -112,7 +112,25 @@ impl Events {
         self.extend([self.gap_event(cause, description, count)].into_iter());
     }
 
-    pub(super) fn gap_event(&self, cause: &'static str, description: String, count: u64) -> Event {
+    /// Keeps these in the ledger until [`Self::tell_of_loss`].
+    pub(super) fn note_loss(&self, cause: &'static str, count: u64) {
+        self.metrics.lost(cause, count);
+        lock(&self.queue).account(count as isize);
+    }
+
+    pub(super) fn tell_of_loss(
+        &self,
+        cause: &'static str,
+        words: &str,
+        count: u64,
+    ) -> Option<Event> {
+        (count > 0).then(|| {
+            lock(&self.queue).account(-(count as isize));
+            self.gap_event(cause, words.into(), count)
+        })
+    }
+
+    fn gap_event(&self, cause: &'static str, description: String, count: u64) -> Event {
         Event::gap(&self.shared, SystemTime::now(), cause, description, count)
     }
 

@@ -242,8 +242,12 @@ impl Joined {
 
     async fn enrol(&self) -> Result<()> {
         if self.enrolled.get().is_none() {
-            let enrolment =
-                Enrolment { token: settings::text(TOKEN).unwrap_or_default(), about: self.about() };
+            let former = membership::former(&lock(&self.database))?;
+            let enrolment = Enrolment {
+                token: settings::text(TOKEN).unwrap_or_default(),
+                former,
+                about: self.about(),
+            };
             let enrolled = serde_json::from_slice(&self.client.post(ENROL, &enrolment).await?)
                 .context("this is not a fleet server")?;
             membership::set_enrolled(&lock(&self.database), &enrolled)?;

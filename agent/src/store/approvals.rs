@@ -26,6 +26,7 @@ pub struct Request {
     /// JSON, with every number as the client wrote it.
     pub arguments: String,
     pub caller: String,
+    pub user: Option<String>,
     pub server: String,
     pub server_id: String,
     pub why: String,
@@ -149,6 +150,7 @@ fn request(
         tool: hold.tool.clone(),
         arguments: hold.arguments.clone(),
         caller: hold.caller_words.clone(),
+        user: hold.user.clone(),
         server: hold.server_words.clone(),
         server_id: hold.server_id.clone(),
         why: hold.why.clone(),

@@ -1,7 +1,7 @@
 //! The host's credential at its fleet, and the last policy that it had from there.
 
 use anyhow::Result;
-use mcpward_engine::fleet::{Enrolled, Signed};
+use mcpward_engine::fleet::{Enrolled, Signed, digest};
 use rusqlite::{Connection, OptionalExtension, params};
 use serde_json::to_string;
 
@@ -44,8 +44,18 @@ pub fn set_policy(database: &Connection, counter: i64, signed: &Signed, files: &
     Ok(())
 }
 
+/// The digest of the credential that it was last enrolled with, before it left.
+pub fn former(database: &Connection) -> Result<Option<String>> {
+    let sql = "SELECT value FROM facts WHERE name = 'former credential'";
+    Ok(database.query_one(sql, [], |row| row.get(0)).optional()?)
+}
+
 /// Returns whether it was in a fleet. The next one is told the whole history.
 pub fn leave(database: &Connection) -> Result<bool> {
+    if let Some(left) = load(database)?.filter(|left| left.enrolled.is_some()) {
+        let sql = "INSERT OR REPLACE INTO facts VALUES ('former credential', ?)";
+        database.execute(sql, [digest(left.credential)])?;
+    }
     database.execute("UPDATE sightings SET reported = 0", [])?;
     Ok(database.execute("DELETE FROM fleet", [])? > 0)
 }

@@ -1,5 +1,5 @@
 //! What the fleet server has not been told yet. It is read from the history itself, so nothing is
-//! queued, and nothing is lost while the server is away.
+//! queued, and all that is kept there waits for a server that is away.
 
 use anyhow::Result;
 use mcpward_engine::fleet::{MAX_REPORTED, Report, Review, Sighting, Subject, Violation};
@@ -7,6 +7,7 @@ use rusqlite::{Connection, Row, params};
 use serde_json::Value;
 
 use super::{approvals, json, pins};
+use crate::process::child::user_name;
 
 /// A report stops growing here. Its reviews add at most as much again.
 const ENOUGH_BYTES: usize = 4 << 20;
@@ -93,9 +94,10 @@ pub fn reviews(database: &Connection) -> Result<Vec<Review>> {
         subject: Subject::Call { id: held.id },
         server: held.request.server_id,
         uid: held.uid,
+        user: held.request.user,
         tool: held.request.tool,
         why: held.request.why,
-        text: Review::excerpt(&held.request.arguments),
+        text: Review::arguments(&held.request.arguments),
         time: held.requested,
         expires: Some(held.expires),
     });
@@ -108,9 +110,10 @@ pub fn reviews(database: &Connection) -> Result<Vec<Review>> {
         },
         server: pin.server,
         uid: pin.uid,
+        user: pin.uid.map(|uid| user_name(uid).unwrap_or(uid.to_string())),
         tool: pin.tool,
         why: String::new(),
-        text: Review::excerpt(&pin.diff.unwrap_or_default()),
+        text: Review::diff(&pin.diff.unwrap_or_default()),
         time: pin.changed_at.unwrap_or(pin.pinned_at),
         expires: None,
     });

@@ -49,6 +49,12 @@ pub(super) fn save(database: &mut Connection, pins: &Pins) -> Result<()> {
     if !pins.has_unsaved() {
         return Ok(());
     }
+    let unsaved = pins.take_unsaved();
+    write(database, &unsaved)
+        .inspect_err(|_| pins.keep_unsaved(unsaved.iter().map(|(key, _)| key.clone())))
+}
+
+fn write(database: &mut Connection, pins: &[(Key, Pin)]) -> Result<()> {
     let transaction = database.transaction_with_behavior(TransactionBehavior::Immediate)?;
     let mut upsert = transaction.prepare_cached(&format!(
         "INSERT INTO pins VALUES (?1, ?2, ?3, ?4, iif(?4 = ?5, NULL, ?5), ?6, iif(?4 = ?5, NULL, ?6), {NEXT_GENERATION})
@@ -56,7 +62,7 @@ pub(super) fn save(database: &mut Connection, pins: &Pins) -> Result<()> {
              offered = iif(pinned ->> 'digest' = ?5 ->> 'digest', NULL, ?5),
              changed_at = iif(pinned ->> 'digest' = ?5 ->> 'digest', NULL, ?6)"
     ))?;
-    for (key, pin) in pins.take_unsaved() {
+    for (key, pin) in pins {
         let uid = key.uid.map_or(-1, i64::from);
         upsert.execute(params![
             key.server,

@@ -137,3 +137,45 @@ fn filter_calls() -> Result<()> {
     )?;
     Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs, net::TcpListener, process::Command};
+
+    use rustix::{
+        io::Errno,
+        net::{AddressFamily, SocketType, socket},
+        process::{getppid, test_kill_process},
+    };
+
+    const FOLDER: &str = "CONFINED_FOLDER";
+
+    /// It runs itself again, since there is no way back.
+    #[test]
+    fn a_confined_process_reaches_no_program_process_or_file() {
+        let Some(folder) = env::var_os(FOLDER) else {
+            let folder = tempfile::tempdir().unwrap();
+            fs::write(folder.path().join("private"), "").unwrap();
+            let output = Command::new(env::current_exe().unwrap())
+                .arg("a_confined_process")
+                .env(FOLDER, folder.path())
+                .output()
+                .unwrap();
+            let shown = String::from_utf8_lossy(&output.stdout);
+            return assert!(shown.contains("ok. 1 passed"), "{shown}");
+        };
+        let has_landlock = super::confine().contains(&"landlock".into());
+        let error = Command::new("/bin/true").status().unwrap_err();
+        assert_eq!(Errno::from_io_error(&error), Some(Errno::NOSYS));
+        assert_eq!(test_kill_process(getppid().unwrap()), Err(Errno::NOSYS));
+        assert_eq!(socket(AddressFamily::PACKET, SocketType::RAW, None).err(), Some(Errno::NOSYS));
+        let private = std::path::Path::new(&folder).join("private");
+        assert_eq!(
+            [fs::read(&private).is_err(), fs::write(&private, "").is_err()],
+            [has_landlock; 2]
+        );
+
+        std::thread::spawn(|| TcpListener::bind("127.0.0.1:0").unwrap()).join().unwrap();
+        fs::read("/etc/passwd").unwrap();
+    }
+}

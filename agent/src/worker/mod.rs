@@ -1,6 +1,7 @@
 //! The part that reads traffic. It is the supervisor's child, and has no privilege.
 
 pub mod approvals;
+mod claim;
 mod confinement;
 mod gauges;
 pub mod http;

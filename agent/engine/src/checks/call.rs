@@ -49,7 +49,6 @@ fn add(hasher: &mut Sha256, value: Value) {
         add_text(hasher, b's', text);
     } else if value.is_object() {
         let mut entries: Vec<_> = value.entries().collect();
-        // Stable, since the order of two equal keys decides which one counts.
         entries.sort_by_key(|(key, _)| *key);
         hasher.update(b"{");
         for (key, member) in entries {

@@ -265,6 +265,13 @@ impl Case<'_> {
 fn argument(arguments: Option<json::Value>, path: &str) -> Option<Value> {
     let mut found = arguments;
     for key in path.split('.') {
+        // Some servers parse a string that stands in an object's place.
+        if found
+            .and_then(json::Value::as_str)
+            .is_some_and(|text| text.trim_start().starts_with('{'))
+        {
+            return None;
+        }
         let mut members = found
             .into_iter()
             .flat_map(json::Value::entries)

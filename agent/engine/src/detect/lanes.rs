@@ -1,9 +1,13 @@
-//! Whether a pattern occurs in a long text, in two thirds of the time of an ordinary search.
+//! Whether a pattern occurs in a long text, several times faster than an ordinary search.
 //!
-//! Each step of an automaton has to wait for the last. So this walks four parts of the text in turn,
-//! each as if nothing had begun before it, and then follows what had begun across each seam.
+//! Each step of an automaton has to wait for the last. So this walks several parts of the text in
+//! turn, each as if nothing had begun before it, and then follows what had begun across each seam.
 
-use std::sync::Mutex;
+use std::{
+    collections::HashMap,
+    ops::ControlFlow::{self, Break, Continue},
+    sync::Mutex,
+};
 
 use regex_automata::{
     Input,
@@ -15,74 +19,138 @@ use regex_automata::{
     util::syntax,
 };
 
-const LANES: usize = 4;
+const LANES: usize = 8;
+/// Bytes that a lane walks before it is looked at.
+const STRIDE: usize = 16;
+const ROWS: usize = 4096;
+/// More than there are bytes, so that the rows' letters fall into different sets of the cache.
+const WIDTH: usize = 256 + 32;
+/// The row of a step that has not been taken yet, or that ends a match. It leads only to itself.
+const UNKNOWN: u16 = 0;
 
 pub(super) struct Lanes {
     automaton: DFA,
-    caches: Mutex<Vec<Cache>>,
+    tables: Mutex<Vec<Table>>,
+}
+
+/// The steps that the automaton has taken, in a form that needs no test at each byte.
+struct Table {
+    /// Only the rows in use cost memory.
+    next: Box<[u16; ROWS * WIDTH]>,
+    states: Vec<LazyStateID>,
+    rows: HashMap<LazyStateID, u16>,
+    cache: Cache,
+}
+
+/// Breaks with the search's answer.
+type Walked<T> = ControlFlow<Option<bool>, T>;
+
+fn given<T, E>(result: Result<T, E>) -> Walked<T> {
+    result.map_or(Break(None), Continue)
+}
+
+fn cell(row: u16, byte: u8) -> usize {
+    usize::from(row) % ROWS * WIDTH + usize::from(byte)
 }
 
 impl Lanes {
     /// Its classes are ASCII.
     pub fn new(pattern: &str, cache_bytes: usize) -> Option<Self> {
-        // Clearing the cache would make the states of the other lanes invalid.
+        // Clearing the cache would make the table's states invalid.
         let automaton = DFA::builder()
             .configure(DFA::config().cache_capacity(cache_bytes).minimum_cache_clear_count(Some(0)))
             .syntax(syntax::Config::new().unicode(false).utf8(false))
             .thompson(thompson::Config::new().utf8(false))
             .build(pattern);
-        Some(Self { automaton: automaton.ok()?, caches: Mutex::default() })
+        Some(Self { automaton: automaton.ok()?, tables: Mutex::default() })
     }
 
-    /// `None` if the text needs more states than the cache holds.
+    /// `None` if the text needs more states than there is room for.
     pub fn is_match(&self, text: &[u8]) -> Option<bool> {
-        let spare = self.caches.lock().ok()?.pop();
-        let mut cache = spare.unwrap_or_else(|| self.automaton.create_cache());
-        let is_match = self.search(&mut cache, text)?;
-        self.caches.lock().ok()?.push(cache);
+        let spare = self.tables.lock().ok()?.pop();
+        let mut table = spare.or_else(|| Table::new(&self.automaton))?;
+        let is_match = match table.search(&self.automaton, text) {
+            Break(answer) => answer?,
+            Continue(is_match) => is_match,
+        };
+        self.tables.lock().ok()?.push(table);
         Some(is_match)
     }
+}
 
-    fn search(&self, cache: &mut Cache, text: &[u8]) -> Option<bool> {
-        let (automaton, length) = (&self.automaton, text.len() / LANES);
-        let parts: [_; LANES] = std::array::from_fn(|lane| &text[lane * length..][..length]);
-        let mut starts = [LazyStateID::default(); LANES];
+impl Table {
+    fn new(automaton: &DFA) -> Option<Self> {
+        Some(Self {
+            next: vec![UNKNOWN; ROWS * WIDTH].try_into().ok()?,
+            states: vec![LazyStateID::default()],
+            rows: HashMap::new(),
+            cache: automaton.create_cache(),
+        })
+    }
+
+    fn row(&mut self, state: LazyStateID) -> Walked<u16> {
+        if state.is_match() {
+            return Break(Some(true));
+        } else if self.states.len() == ROWS {
+            return Break(None);
+        }
+        Continue(*self.rows.entry(state).or_insert_with(|| {
+            self.states.push(state);
+            self.states.len() as u16 - 1
+        }))
+    }
+
+    /// The slow way, which asks the automaton for the steps that are unknown.
+    fn walk(&mut self, automaton: &DFA, mut row: u16, bytes: &[u8]) -> Walked<u16> {
+        for &byte in bytes {
+            if self.next[cell(row, byte)] == UNKNOWN {
+                let state = self.states[usize::from(row)];
+                let state = given(automaton.next_state(&mut self.cache, state, byte))?;
+                self.next[cell(row, byte)] = self.row(state)?;
+            }
+            row = self.next[cell(row, byte)];
+        }
+        Continue(row)
+    }
+
+    fn stride(&self, rows: [u16; LANES], bytes: &[[u8; STRIDE]; LANES]) -> [u16; LANES] {
+        (0..STRIDE).fold(rows, |rows, offset| {
+            std::array::from_fn(|lane| self.next[cell(rows[lane], bytes[lane][offset])])
+        })
+    }
+
+    fn search(&mut self, automaton: &DFA, text: &[u8]) -> Walked<bool> {
+        let (strides, count) = (text.as_chunks::<STRIDE>().0, text.len() / STRIDE / LANES);
+        let parts: [_; LANES] = std::array::from_fn(|lane| &strides[lane * count..][..count]);
+        let mut starts = [UNKNOWN; LANES];
         for (lane, start) in starts.iter_mut().enumerate() {
-            *start = automaton
-                .start_state_forward(cache, &Input::new(text).range(lane * length..))
-                .ok()?;
+            let input = Input::new(text).range(lane * count * STRIDE..);
+            let state = given(automaton.start_state_forward(&mut self.cache, &input))?;
+            *start = self.row(state)?;
         }
         let mut ends = starts;
-        for offset in 0..length {
-            for (state, part) in ends.iter_mut().zip(parts) {
-                *state = automaton.next_state(cache, *state, part[offset]).ok()?;
-                if state.is_match() {
-                    return Some(true);
-                }
+        for index in 0..count {
+            let (before, bytes) = (ends, parts.map(|part| part[index]));
+            ends = self.stride(before, &bytes);
+            while let Some(lane) = ends.iter().position(|&row| row == UNKNOWN) {
+                ends[lane] = self.walk(automaton, before[lane], &bytes[lane])?;
             }
         }
 
         let mut truth = ends[0];
         for lane in 1..LANES {
-            let (mut guess, mut bytes) = (starts[lane], parts[lane].iter());
+            let (mut guess, mut strides) = (starts[lane], parts[lane].iter());
             while truth != guess
-                && let Some(&byte) = bytes.next()
+                && let Some(bytes) = strides.next()
             {
-                truth = automaton.next_state(cache, truth, byte).ok()?;
-                guess = automaton.next_state(cache, guess, byte).ok()?;
-                if truth.is_match() {
-                    return Some(true);
-                }
+                truth = self.walk(automaton, truth, bytes)?;
+                guess = self.walk(automaton, guess, bytes)?;
             }
             truth = if truth == guess { ends[lane] } else { truth };
         }
-        for &byte in &text[LANES * length..] {
-            truth = automaton.next_state(cache, truth, byte).ok()?;
-            if truth.is_match() {
-                return Some(true);
-            }
-        }
-        Some(automaton.next_eoi_state(cache, truth).ok()?.is_match())
+        let last = self.walk(automaton, truth, &text[LANES * count * STRIDE..])?;
+        let state = automaton.next_eoi_state(&mut self.cache, self.states[usize::from(last)]);
+        Continue(given(state)?.is_match())
     }
 }
 
@@ -93,21 +161,39 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 500, failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn it_agrees_with_an_ordinary_search(text in "[abc ;]{0,40}", which in 0..4usize) {
-            let pattern = [r"\bab[^;]*cc\b", r"^a[^;]*;;", r"(?:^|;) *cab$", r"abcab|\bccc\b"][which];
-            let expected = regex::Regex::new(pattern).unwrap().is_match(&text);
-            prop_assert_eq!(Lanes::new(pattern, 1 << 20).unwrap().is_match(text.as_bytes()), Some(expected));
+        fn it_agrees_with_an_ordinary_search(
+            texts in prop::collection::vec("([abc ;]{0,3}[x ]{0,90}){0,12}[abc ;]{0,6}", 3),
+            which in 0..4usize,
+        ) {
+            let pattern = [r"\bab[^;]*cc\b", r"^a[^;]*;;", r"(?:^|;) *cab$", r"abc.*ab|\bccc\b"][which];
+            let (ordinary, lanes) = (regex::Regex::new(pattern).unwrap(), Lanes::new(pattern, 1 << 20).unwrap());
+            for text in texts {
+                prop_assert_eq!(lanes.is_match(text.as_bytes()), Some(ordinary.is_match(&text)));
+            }
         }
     }
 
     #[test]
-    fn a_full_cache_is_no_answer() {
-        let text: Vec<_> = (0..20_000u32)
-            .map(|n| b"ab"[(n.wrapping_mul(n).wrapping_mul(0x9e37_79b1) >> 31) as usize])
-            .collect();
-        assert_eq!(Lanes::new("a[ab]{20}c", 1 << 14).unwrap().is_match(&text), None);
+    fn a_match_is_found_at_every_place_and_again_with_the_same_table() {
+        let lanes = Lanes::new(r"\ba[^;]{3}c\b", 1 << 20).unwrap();
+        let length = 3 * LANES * STRIDE + 7;
+        for start in 0..=length - 5 {
+            for (word, is_match) in [("axxxc", true), ("ax;xc", false)] {
+                let text = format!("{:start$}{word:rest$}", "", rest = length - start);
+                assert_eq!(lanes.is_match(text.as_bytes()), Some(is_match), "{start}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_full_cache_or_table_is_no_answer() {
+        let bits = |n: usize| (0..14).map(move |bit| b"ab"[n >> bit & 1]);
+        let text: Vec<_> = (0..1 << 14).flat_map(bits).collect();
+        for cache_bytes in [1 << 14, 1 << 24] {
+            assert_eq!(Lanes::new("a[ab]{20}c", cache_bytes).unwrap().is_match(&text), None);
+        }
     }
 }

@@ -1,12 +1,17 @@
 //! Keeps secrets and personal data out of events.
 //!
-//! An event may lose a harmless word this way, which costs less than keeping a key.
+//! An event may lose a harmless word this way, which costs less than keeping a key. So besides what
+//! [`pii`] is sure of, it loses what the wider patterns here find.
 
 use std::{ops::Range, sync::LazyLock};
 
 use regex::Regex;
+use serde_json::Value;
 
-use super::fixed;
+use super::{
+    fixed,
+    pii::{self, Kind, Kinds, Wanted},
+};
 
 const MASK: &str = "[REDACTED]";
 /// The most characters of anyone's text in one field of an event.
@@ -99,13 +104,24 @@ pub(crate) fn whole(text: &str) -> String {
     show(text, 0..text.len(), hidden(text))
 }
 
-/// Masks every string in `value`. Returns whether that changed any.
-pub(crate) fn json(value: &mut serde_json::Value, is_secret: bool) -> bool {
-    use serde_json::Value;
+/// The same with its personal data left in, for a person who has to decide on it.
+pub(crate) fn credentials(text: &str) -> String {
+    show(text, 0..text.len(), spans(&SECRETS, text).chain(sure(text, Kinds::SECRETS)).collect())
+}
+
+/// Passes every string in `value` through `mask`. Returns whether anything changed.
+pub(crate) fn json(value: &mut Value, mask: fn(&str) -> String) -> bool {
+    mask_value(value, false, mask)
+}
+
+fn mask_value(value: &mut Value, is_secret: bool, mask: fn(&str) -> String) -> bool {
     let any = |changed, more| changed | more;
     match value {
+        Value::String(_) | Value::Number(_) if is_secret => {
+            std::mem::replace(value, MASK.into()) != MASK
+        }
         Value::String(text) => {
-            let masked = if is_secret { MASK.into() } else { whole(text) };
+            let masked = mask(text);
             std::mem::replace(text, masked) != *text
         }
         // They may be a command's arguments.
@@ -113,22 +129,25 @@ pub(crate) fn json(value: &mut serde_json::Value, is_secret: bool) -> bool {
             let words: Vec<_> = items.iter().filter_map(Value::as_str).map(String::from).collect();
             std::mem::replace(
                 items,
-                mask_arguments(&words, whole).into_iter().map(Value::from).collect(),
+                mask_arguments(&words, mask).into_iter().map(Value::from).collect(),
             ) != *items
         }
-        Value::Array(items) => items.iter_mut().map(|item| json(item, is_secret)).fold(false, any),
+        Value::Array(items) => {
+            items.iter_mut().map(|item| mask_value(item, is_secret, mask)).fold(false, any)
+        }
         Value::Object(members) => {
             let is_named = members
                 .get("name")
                 .or(members.get("key"))
                 .and_then(Value::as_str)
                 .is_some_and(is_secret_name);
-            members
-                .iter_mut()
-                .map(|(key, value)| {
-                    json(value, is_secret_name(key) || (is_named && key == "value"))
-                })
-                .fold(false, any)
+            let member = |(key, value): (&String, &mut Value)| {
+                // As in `maxTokens` and `progressToken`.
+                let is_a_count = value.is_number() && key.to_ascii_lowercase().contains("token");
+                let is_secret = is_secret || is_secret_name(key) || (is_named && key == "value");
+                mask_value(value, is_secret && !is_a_count, mask)
+            };
+            members.iter_mut().map(member).fold(false, any)
         }
         _ => false,
     }
@@ -190,7 +209,14 @@ fn part(text: &str, shown: Range<usize>) -> String {
 fn hidden(text: &str) -> Vec<Range<usize>> {
     let random =
         RANDOM.find_iter(text).filter(|run| looks_random(run.as_str())).map(|run| run.range());
-    spans(&SECRETS, text).chain(spans(&PERSONAL, text)).chain(random).collect()
+    // An address says which server it was.
+    let sure = sure(text, Kinds::all().without(Kind::IpAddress));
+    spans(&SECRETS, text).chain(spans(&PERSONAL, text)).chain(random).chain(sure).collect()
+}
+
+fn sure(text: &str, kinds: Kinds) -> impl Iterator<Item = Range<usize>> {
+    let found = pii::find(text, "", Wanted { kinds, is_for_connectors: false });
+    found.into_iter().map(|(span, _)| span)
 }
 
 fn spans<'a>(patterns: &'a [Regex], text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
@@ -240,7 +266,14 @@ mod tests {
     #[test]
     fn a_name_beside_a_value_gives_it_away() {
         let mut value = serde_json::json!({"argv": ["curl", "-u", "a:plum", "--token", "plum"], "env": [{"name": "DB_PASSWORD", "value": "plum"}]});
-        assert!(json(&mut value, false) && !value.to_string().contains("plum"));
+        assert!(json(&mut value, whole) && !value.to_string().contains("plum"));
+        let mut value =
+            serde_json::json!({"credentials": {"v": "plum"}, "password": 123456, "maxTokens": 9});
+        json(&mut value, whole);
+        assert_eq!(
+            value,
+            serde_json::json!({"credentials": {"v": MASK}, "password": MASK, "maxTokens": 9})
+        );
         assert_eq!(
             arguments(&["-c".into(), "TOKEN=plum python s.py".into()])[1],
             "TOKEN=[REDACTED] python s.py"
@@ -274,6 +307,9 @@ mod tests {
             (r#"{\"token\":\"hunter2\"}"#.into(), "hunter2"),
             ("x wJalrXUtnFEMI/K7MDENG/bPxRfiCYz9Qm3Lp0KEy x".into(), "K7MDENG"),
             ("id 9f86d081884c7d659a2feaa0c55ad015".into(), "9f86d"),
+            ("sudo cat x # MRN: 12345678".into(), "12345678"),
+            ("NINO AB123456C".into(), "AB123456C"),
+            (format!("gsk_{}", "abcdefgh12".repeat(2)), "abcdefgh"),
             ("mail jane.doe@x.test".into(), "jane"),
             ("card 4111 1111 1111 1111".into(), "1111"),
             ("ssn 078-05-1120, call (212) 555-0100".into(), "0"),
@@ -292,6 +328,7 @@ mod tests {
             "/tmp/pytest-of-app/pytest-12/test_deny_stdio_enforce0/server.py",
             "/home/app/.npm/_npx/5a9d879542beca3a/node_modules/.bin/server",
             "config://app-settings",
+            "http://10.20.30.40:8000/mcp",
             "2026-07-28T10:00:00Z at 1798718400000",
         ] {
             assert_eq!(text(input), input);

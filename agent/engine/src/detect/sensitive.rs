@@ -98,7 +98,10 @@ impl Redactor {
     }
 
     fn walk_protocol(self, value: Value, rewrites: &mut Vec<Rewrite>) {
-        value.items().for_each(|item| self.walk_protocol(item, rewrites));
+        for item in value.items() {
+            rewrites.extend(item.as_str().and_then(|_| self.scalar(item, "")));
+            self.walk_protocol(item, rewrites);
+        }
         for (key, member) in value.entries() {
             match (key, member.as_str()) {
                 (
@@ -227,7 +230,8 @@ impl Redactor {
         // A tool's text is often its structured result once more, which has to stay JSON.
         let may_be_json = self.nesting < MAX_NESTING
             && text.trim_start().starts_with(['{', '['])
-            && (!found.is_empty() || text.contains('\\'));
+            // Only parsing shows the name beside a `value` or a `Value`.
+            && (!found.is_empty() || text.contains('\\') || text.contains("alue\""));
         if may_be_json && let Ok(document) = Document::parse(text.as_bytes()) {
             let rewrites = Self { nesting: self.nesting + 1, ..self }.redact(document.root());
             if !rewrites.is_empty() || document.root().is_object() {
@@ -251,9 +255,7 @@ impl Redactor {
 }
 
 pub(crate) fn first_secret(value: Value) -> Option<Kind> {
-    const SECRETS: [Kind; 3] = [Kind::BearerToken, Kind::ApiKey, Kind::Secret];
-    let kinds = kinds_of(&Redactor::new(Kinds::of(&SECRETS)).redact(value));
-    SECRETS.into_iter().find(|kind| kinds.has(*kind))
+    kinds_of(&Redactor::new(Kinds::SECRETS).redact(value)).iter().next()
 }
 
 #[cfg(test)]

@@ -32,6 +32,8 @@ const MAX_LABEL_BYTES: usize = 64;
 #[derive(Serialize, Deserialize)]
 pub struct Enrolment {
     pub token: String,
+    /// The digest of the credential that it had before it left. Its history moves to the new one.
+    pub former: Option<String>,
     pub about: About,
 }
 
@@ -159,6 +161,8 @@ pub struct Review {
     /// The server's id on the host.
     pub server: String,
     pub uid: Option<u32>,
+    /// Who made the call, or whose pin it is.
+    pub user: Option<String>,
     pub tool: String,
     pub why: String,
     /// The call's arguments, or the tool's diff.
@@ -168,15 +172,27 @@ pub struct Review {
 }
 
 impl Review {
-    /// What may leave the host of a call's arguments or of a diff.
-    pub fn excerpt(text: &str) -> String {
-        let masked = mask::secrets(text);
-        match masked.floor_char_boundary(MAX_REVIEW_BYTES) {
-            end if end < masked.len() => {
-                format!("{}\n… cut short; the host has all of it", &masked[..end])
-            }
-            _ => masked,
-        }
+    /// What may leave the host of a call's arguments.
+    pub fn arguments(json: &str) -> String {
+        cut(match serde_json::from_str(json) {
+            Ok(mut value) => match mask::json(&mut value, mask::credentials) {
+                true => value.to_string(),
+                false => json.into(),
+            },
+            Err(_) => mask::credentials(json),
+        })
+    }
+
+    /// The same of a diff. It loses less, or a description could have its own words hidden.
+    pub fn diff(text: &str) -> String {
+        cut(mask::secrets(text))
+    }
+}
+
+fn cut(text: String) -> String {
+    match text.floor_char_boundary(MAX_REVIEW_BYTES) {
+        end if end < text.len() => format!("{}\n… cut short; the host has all of it", &text[..end]),
+        _ => text,
     }
 }
 

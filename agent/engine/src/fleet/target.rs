@@ -115,7 +115,7 @@ impl Target {
 
     /// Whether a policy would read its name as a wildcard. Whoever runs a server can choose that name.
     pub fn is_wild(&self) -> bool {
-        matches!(self.kind(), "url" | "package") && self.text.contains('*')
+        matches!(self.kind(), "url" | "package") && self.text.contains(['*', '?'])
     }
 
     /// The keys that pick it out in a policy file.

@@ -177,14 +177,6 @@ impl Guard {
             });
         let left =
             capabilities.iter().filter(|name| !is_excused(name)).map(|name| by_capability(name));
-        // The strictest wins, and of those the first.
-        let steps = mailing
-            .map(|name| by_capability(name))
-            .into_iter()
-            .chain(seen.faults.iter().flatten().cloned())
-            .chain(personal)
-            .chain(passed)
-            .chain(left);
         let fallback = |action| {
             let severity = if action == Action::Warn { Severity::Medium } else { Severity::High };
             Decision {
@@ -192,9 +184,18 @@ impl Guard {
                 ..Decision::new(action, "unknown_tool", "default_action", tool.into())
             }
         };
-        let decision = steps
-            .min_by_key(|decision| std::cmp::Reverse(decision.action))
-            .or_else(|| rules.default_action.map(fallback));
+        // The caller chooses the arguments, so a warning about those must not lift it.
+        let unknown = rules.default_action.filter(|_| capabilities.is_empty() && passed.is_none());
+        // The strictest wins, and of those the first.
+        let decision = mailing
+            .map(|name| by_capability(name))
+            .into_iter()
+            .chain(seen.faults.iter().flatten().cloned())
+            .chain(personal)
+            .chain(passed)
+            .chain(left)
+            .chain(unknown.map(fallback))
+            .min_by_key(|decision| std::cmp::Reverse(decision.action));
         (decision, rewrites)
     }
 }

@@ -107,18 +107,25 @@ pub(crate) fn find_package(launch: &Launch) -> Option<(Package, usize)> {
             let named = args[index].strip_prefix("npm:").or(args[index].strip_prefix("jsr:"))?;
             return Some((Package::parse(Ecosystem::Npm, named)?, index));
         }
-        "python" => {
-            let index = args
-                .iter()
-                .position(|arg| !is_plain_flag(arg))
-                .filter(|&index| args[index] == "-m")?
-                + 1;
-            return Some((Package::parse(Ecosystem::Pypi, args.get(index)?)?, index));
-        }
+        "python" => return python_module(&args),
         _ => return None,
     };
     let (named, index) = subcommands.iter().find_map(|words| syntax.operand(words, &args))?;
     Some((Package::parse(syntax.ecosystem, named)?, index))
+}
+
+fn python_module(args: &[&str]) -> Option<(Package, usize)> {
+    let mut args = args.iter().copied().zip(0..);
+    let (name, index) = loop {
+        match args.next()? {
+            ("-m", _) => break args.next()?,
+            (option, index) if option.starts_with("-m") => break (&option[2..], index),
+            ("-W" | "-X", _) => drop(args.next().filter(|(value, _)| is_plain_value(value))?),
+            (flag, _) if is_plain_flag(flag) => {}
+            _ => return None,
+        }
+    };
+    Some((Package::parse(Ecosystem::Pypi, name)?, index))
 }
 
 /// `uv run` runs a project's own code, unless its command is a module or is named after a package
@@ -196,12 +203,16 @@ pub fn script(launch: &Launch) -> Option<Script<'_>> {
             path if !path.starts_with('-') => return Some(Script { path, runs_alone }),
             flag if VALUED.split(' ').any(|valued| valued == flag) => {
                 let value = args.next()?;
-                // A warning filter can name a module, and `-X` a folder of compiled code.
-                runs_alone &= matches!(flag, "-W" | "-X") && !value.contains(['.', '=']);
+                runs_alone &= matches!(flag, "-W" | "-X") && is_plain_value(value);
             }
             flag => runs_alone &= is_plain_flag(flag),
         }
     }
+}
+
+/// Of Python's `-W` or `-X`. A warning filter can name a module, and `-X` a folder of compiled code.
+fn is_plain_value(value: &str) -> bool {
+    !value.contains(['.', '='])
 }
 
 fn is_plain_flag(arg: &str) -> bool {
@@ -229,6 +240,8 @@ mod tests {
             ("uvx --python 3.12 My_Server==2", Some(("my-server", Some("2")))),
             ("uv --directory /x tool run --from=kit[mcp] kit", Some(("kit", None))),
             ("python3.12 -u -m my_server", Some(("my-server", None))),
+            ("python -X utf8 -W ignore -mmy_server", Some(("my-server", None))),
+            ("python -X pycache_prefix=/tmp -m my_server", None),
             ("deno run -A npm:@scope/server", Some(("@scope/server", None))),
             (
                 "docker run -i --rm -e KEY r.test:5000/a/b:v1 stdio",

@@ -26,6 +26,12 @@ pub(crate) struct Glimpse {
     pub is_complete: bool,
 }
 
+impl Glimpse {
+    fn is_rpc(&self) -> bool {
+        self.has_version || self.is_answer || !self.methods.is_empty()
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Slot {
     #[default]
@@ -56,6 +62,11 @@ impl Skimmer {
 
     pub fn is_batch(&self) -> bool {
         self.envelope == 2
+    }
+
+    /// Whether it has a JSON-RPC message, or more members than were looked at.
+    pub fn may_have_rpc(&self) -> bool {
+        self.glimpses.len() == MAX_GLIMPSES || self.glimpses.iter().any(Glimpse::is_rpc)
     }
 
     /// Whether the outermost bracket is still open.

@@ -7,6 +7,9 @@ use super::{Sniff, sniff};
 /// The longest message that is judged, without its line ending.
 pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
 
+/// Why a message that is within that limit can be too long.
+pub const CROWDED: &str = "its user has too many large messages under way";
+
 /// Every byte of a stream ends up in exactly one frame, in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
@@ -55,6 +58,15 @@ impl Framer {
 
     pub fn push(&mut self, bytes: &[u8]) {
         self.buffer.extend_from_slice(bytes);
+    }
+
+    /// The bytes that no frame has yet.
+    pub fn pending(&self) -> usize {
+        self.buffer.len()
+    }
+
+    pub fn set_limit(&mut self, limit: usize) {
+        self.limit = limit;
     }
 
     /// Marks the end of the stream, which also ends its last line.

@@ -7,7 +7,7 @@ mod refusal;
 mod session;
 mod sniff;
 
-pub use framing::{Frame, Framer, MAX_MESSAGE_BYTES};
+pub use framing::{CROWDED, Frame, Framer, MAX_MESSAGE_BYTES};
 pub(crate) use refusal::codes;
 pub use session::{
     Activity, Consent, End, Forward, Hold, Memory, Reply, Ruling, Session, Ticket, Verdict,

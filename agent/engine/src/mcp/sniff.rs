@@ -50,7 +50,9 @@ pub(crate) fn bare(line: &[u8]) -> &[u8] {
 /// Whether `text` begins as a message or a batch does. `[INFO] started` does not.
 pub(crate) fn opens_like_a_message(text: &[u8]) -> bool {
     match bare(text) {
-        [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'{', ..]),
+        [b'[', rest @ ..] if matches!(rest.trim_ascii_start(), [] | [b'{', ..]) => true,
+        // A peer may answer the members of a batch that follow an invalid one.
+        batch @ [b'[', .., b']'] => Skimmer::over(batch).may_have_rpc(),
         text => text.starts_with(b"{"),
     }
 }

@@ -158,6 +158,11 @@ impl Guard {
                 continue;
             }
             has_calls = true;
+            // Each choice is held with a copy of the rest of its event.
+            if self.held_bytes > MAX_MESSAGE_BYTES {
+                judge.fault("an event has too many tool calls for its size")?;
+                return self.release(judge, None);
+            }
             for (slot, piece) in pieces(index, &mut calls) {
                 self.add(judge, slot, piece)?;
             }

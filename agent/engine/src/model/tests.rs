@@ -140,3 +140,12 @@ fn repeated_tool_calls_trip_the_breaker_and_a_shared_prompt_does_not() {
     let called = |id| json!({"role": "assistant", "tool_calls": [{"id": id, "function": {"name": "read", "arguments": "{}"}}]});
     assert_eq!(["x", "y", "z"].map(|lane| turn(called(lane), lane)), [None, None, Some(60)]);
 }
+
+#[test]
+fn a_large_event_with_many_choices_ends_the_stream() {
+    let choices = vec![r#"{"delta":{"tool_calls":[{}]}}"#; 20_000].join(",");
+    let stream =
+        format!("data: {{\"pad\":\"{}\",\"choices\":[{choices}]}}\n\n", "x".repeat(1 << 20));
+    let output = guarded(&stream, stream.len());
+    assert!(output.len() < 1000 && output.contains("too many tool calls"), "{output:.500}");
+}

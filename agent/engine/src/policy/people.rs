@@ -172,8 +172,8 @@ impl Selector {
         list.iter().map(|who| Self::new(who, false)).collect()
     }
 
-    /// By what the kernel saw.
-    fn sees(&self, server: &Server) -> bool {
+    /// By what the kernel saw. `to_deny` takes in all that the server could be taken for.
+    fn sees(&self, server: &Server, to_deny: bool) -> bool {
         let (client, origin) = (server.identity().client_launch(), &server.identity().origin);
         let cgroup = || format!("{}/", origin.cgroup.as_deref().unwrap_or("?"));
         // A user can give a cgroup of their own any name.
@@ -185,14 +185,15 @@ impl Selector {
                 origin.container.as_ref().is_some_and(|id| id.starts_with(start))
                     && is_named_by_root()
             })
-            && self.stdio.as_ref().is_none_or(|matcher| matcher.matches(server, false))
-            && self
-                .url
-                .as_ref()
-                .is_none_or(|url| server.remote().is_some_and(|remote| url.admits(&remote.url)))
+            && self.stdio.as_ref().is_none_or(|matcher| matcher.matches(server, to_deny))
+            && self.url.as_ref().is_none_or(|url| {
+                server.remote().is_some_and(|remote| {
+                    url.admits(&remote.url) || (to_deny && remote.is_covered_by(url))
+                })
+            })
     }
 
-    fn includes(&self, server: &Server, has: &Claims) -> bool {
+    fn includes(&self, server: &Server, has: &Claims, to_deny: bool) -> bool {
         let wanted = &self.claims;
         let pairs = [
             (&wanted.role, &has.role),
@@ -200,7 +201,8 @@ impl Selector {
             (&wanted.agent, &has.agent),
             (&wanted.connector, &has.connector),
         ];
-        pairs.iter().all(|(wanted, has)| wanted.is_none() || wanted == has) && self.sees(server)
+        pairs.iter().all(|(wanted, has)| wanted.is_none() || wanted == has)
+            && self.sees(server, to_deny)
     }
 }
 
@@ -300,7 +302,7 @@ impl People {
         claims.role = claims.role.or_else(|| self.keys.get(&key?.digest()).cloned());
         self.bindings
             .iter()
-            .filter(|binding| binding.sees(server))
+            .filter(|binding| binding.sees(server, false))
             .for_each(|binding| claims.complete(&binding.claims));
         let client = server.identity().client_launch();
         let user = client.map(crate::identity::Launch::user_words);
@@ -320,17 +322,20 @@ impl People {
             claims.agent
         ]);
 
-        let includes = |audience: &[Selector]| {
-            audience.iter().any(|selector| selector.includes(server, &claims))
+        let includes = |audience: &[Selector], to_deny| {
+            audience.iter().any(|selector| selector.includes(server, &claims, to_deny))
         };
         let lifted: Vec<_> = self
             .lifts
             .iter()
-            .filter(|lift| now.is_some_and(|now| now < lift.until) && includes(&lift.audience))
+            .filter(|lift| {
+                now.is_some_and(|now| now < lift.until) && includes(&lift.audience, false)
+            })
             .collect();
         let standing = |file: &Reach| {
             (
-                file.audience.as_deref().is_none_or(includes) && !includes(&file.except),
+                file.audience.as_ref().is_none_or(|audience| includes(audience, true))
+                    && !includes(&file.except, false),
                 lifted.iter().any(|lift| lift.file == file.path),
             )
         };
@@ -345,7 +350,7 @@ impl People {
     pub fn may_approve(&self, person: Identity) -> bool {
         let server = Server::new(String::new(), person);
         let claims = self.principal(&server, None).claims;
-        self.approvers.iter().any(|selector| selector.includes(&server, &claims))
+        self.approvers.iter().any(|selector| selector.includes(&server, &claims, false))
     }
 
     pub fn explain(&self, now: Option<SystemTime>) -> Vec<String> {

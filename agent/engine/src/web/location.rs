@@ -22,8 +22,9 @@ fn default_port(tls: bool) -> u16 {
 }
 
 fn host_text(text: &str) -> Option<String> {
-    let address = |ip: IpAddr| {
-        if ip.is_unspecified() { "127.0.0.1".into() } else { ip.to_canonical().to_string() }
+    let address = |ip: IpAddr| match ip.to_canonical() {
+        ip if ip.is_unspecified() => "127.0.0.1".into(),
+        ip => ip.to_string(),
     };
     if let Ok(ip) = text.parse() {
         return Some(address(ip));
@@ -252,6 +253,11 @@ impl fmt::Display for UrlPattern {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_unspecified_address_is_loopback_in_its_ipv6_form_too() {
+        assert!(Location::parse("http://[::ffff:0.0.0.0]:8000/").unwrap().has_host("localhost"));
+    }
 
     fn both(entry: &str, url: &str) -> (bool, bool) {
         let (entry, url) = (UrlPattern::parse(entry).unwrap(), Location::parse(url).unwrap());

@@ -33,6 +33,8 @@ pub fn is_event_stream(response: &HeaderMap) -> bool {
 pub fn may_be_mcp(headers: &HeaderMap, start: &[u8], is_known: bool) -> bool {
     match bare(start) {
         [] | [0xef] | [0xef, 0xbb] => true,
+        // The start of UTF-16.
+        [0xff | 0xfe, ..] if start.len() < 4 => true,
         [b'{' | b'[', ..] if is_known => true,
         _ if headers.contains_key(header::CONTENT_ENCODING) || is_mcp(headers, start, is_known) => {
             true
@@ -99,6 +101,20 @@ mod tests {
             recognised(None, ping, true)
                 && recognised(Some(("mcp-protocol-version", "1")), ping, false)
         );
+    }
+
+    #[test]
+    fn no_start_of_a_message_is_dismissed() {
+        let headers = [("accept", "text/event-stream"), ("content-type", "application/json")]
+            .map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap()));
+        for body in [&b"\xff\xfe{\0\"\0"[..], b"\xfe\xff\0{\0\"", b"\xef\xbb\xbf{\"", b"[0,{\""] {
+            for end in 0..=body.len() {
+                assert!(
+                    may_be_mcp(&headers.iter().cloned().collect(), &body[..end], false),
+                    "{body:?} {end}"
+                );
+            }
+        }
     }
 
     #[test]

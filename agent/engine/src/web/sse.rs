@@ -6,7 +6,8 @@ use bytes::{Bytes, BytesMut};
 #[derive(Debug)]
 pub struct Block {
     pub raw: Bytes,
-    /// Parsers may differ on it: a line ends in a lone carriage return, or is of no known kind.
+    /// Parsers may differ on it: a line ends in a lone carriage return, begins with a byte-order
+    /// mark, or is of no known kind.
     pub is_ambiguous: bool,
 }
 
@@ -21,8 +22,10 @@ pub struct Framer {
     is_ambiguous: bool,
 }
 
+const MARK: &[u8] = "\u{feff}".as_bytes();
+
 fn field(line: &[u8]) -> (&[u8], &[u8]) {
-    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+    let line = line.strip_prefix(MARK).unwrap_or(line);
     let (name, rest) = line.split_at(memchr::memchr(b':', line).unwrap_or(line.len()));
     let value = rest.get(1..).unwrap_or_default();
     (name, value.strip_prefix(b" ").unwrap_or(value))
@@ -30,6 +33,10 @@ fn field(line: &[u8]) -> (&[u8], &[u8]) {
 
 fn is_known(name: &[u8]) -> bool {
     matches!(name, b"" | b"data" | b"event" | b"id" | b"retry")
+}
+
+fn is_odd(line: &[u8]) -> bool {
+    line.starts_with(MARK) || !is_known(field(line).0)
 }
 
 impl Framer {
@@ -68,7 +75,7 @@ impl Framer {
                 _ => {}
             }
             let line = &self.buffer[self.line_start..end];
-            self.is_ambiguous |= !is_known(field(line).0);
+            self.is_ambiguous |= is_odd(line);
             if line.is_empty()
                 || (self.line_start == 0 && line.starts_with(b":") && !self.after_return)
             {
@@ -80,8 +87,7 @@ impl Framer {
 
     /// What is left when the stream ends. Some clients act on an unfinished event.
     pub fn rest(&mut self) -> Block {
-        let last = &self.buffer[self.line_start..];
-        self.is_ambiguous |= !is_known(field(last).0);
+        self.is_ambiguous |= is_odd(&self.buffer[self.line_start..]);
         self.take(self.buffer.len())
     }
 
@@ -129,8 +135,7 @@ impl Block {
             |name: &[u8]| is_known(name) && name != b"data" && (data.is_some() || name != b"event");
         let mut block = Vec::new();
         for (.., line) in self.fields().filter(|(name, ..)| is_kept(name)) {
-            block
-                .extend([line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line), b"\n"].concat());
+            block.extend([line.strip_prefix(MARK).unwrap_or(line), b"\n"].concat());
         }
         for line in
             data.into_iter().flat_map(|data| data.trim_ascii_end().split(|&byte| byte == b'\n'))
@@ -204,6 +209,8 @@ mod tests {
             let found = blocks(b"id: 7\ndata: {\"id\":1,\r\"result\":{}}\n\n", chunk);
             assert!(found[0].is_ambiguous);
             assert_eq!(found[0].with_data(Some(&found[0].data())), "id: 7\ndata: {\"id\":1,\n\n");
+            let marked = blocks("data: [1\n\u{feff}data: ,2\ndata: ]\n\n".as_bytes(), chunk);
+            assert!(marked[0].is_ambiguous && marked[0].data() == "[1\n,2\n]");
             assert!(
                 blocks(b"event: a\r\ndata: 1\r\n\r\n", chunk)
                     .iter()

@@ -5,6 +5,7 @@ mod link;
 use std::{fs::File, os::unix::fs::OpenOptionsExt, path::PathBuf, sync::Mutex, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use rusqlite::functions::FunctionFlags;
 use tokio::sync::Semaphore;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
@@ -78,6 +79,13 @@ impl Database {
             Place::File(path) => {
                 let database = rusqlite::Connection::open(path)?;
                 database.busy_timeout(PATIENCE)?;
+                // Its own knows only ASCII.
+                database.create_scalar_function(
+                    "lower",
+                    1,
+                    FunctionFlags::SQLITE_DETERMINISTIC,
+                    |call| Ok(call.get::<Option<String>>(0)?.map(|text| text.to_lowercase())),
+                )?;
                 database.set_prepared_statement_cache_capacity(128);
                 database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA cache_size = -16384; PRAGMA journal_size_limit = 67108864")?;
                 Ok(Link::Sqlite(database))

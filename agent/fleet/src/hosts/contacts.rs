@@ -13,6 +13,8 @@ use crate::{
 };
 
 const WRITE_EVERY: Duration = Duration::from_millis(200);
+/// An admin's change waits for one batch.
+const MAX_BATCH: usize = 500;
 
 #[derive(Default)]
 pub struct Contacts(Mutex<BTreeMap<String, (Time, About)>>);
@@ -34,8 +36,9 @@ pub fn store(link: &mut Link, host: &str, time: Time, about: &About) -> Outcome<
 
 /// One that is lost is made good by that host's next check-in.
 pub async fn flush(fleet: &'static Fleet) {
-    let contacts = std::mem::take(&mut *lock(&fleet.contacts.0));
-    if !contacts.is_empty() {
+    let mut waiting = std::mem::take(&mut *lock(&fleet.contacts.0)).into_iter();
+    while waiting.len() > 0 {
+        let contacts: Vec<_> = waiting.by_ref().take(MAX_BATCH).collect();
         let write = move |link: &mut Link| {
             crate::fleet::lock_changes(link)?;
             contacts.iter().try_for_each(|(host, (time, about))| store(link, host, *time, about))

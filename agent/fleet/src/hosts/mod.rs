@@ -3,6 +3,7 @@
 pub mod contacts;
 pub mod news;
 pub mod reviews;
+pub mod roll;
 pub mod sync;
 
 use anyhow::Result;

@@ -12,7 +12,7 @@ use crate::{
     db::{Link, params},
     failure::{Failure, Outcome},
     fleet::Work,
-    inventory::locate,
+    inventory::ingest::NOBODY,
     values::{Nothing, Stored, Time, tidy},
 };
 
@@ -28,9 +28,13 @@ pub fn store(link: &mut Link, host: &str, waiting: Vec<Review>) -> Result<()> {
         {
             continue;
         }
-        let found = locate(link, host, &review.server, review.uid)?;
+        // The server may run as another user than its caller.
+        let server: Option<String> = link.first(
+            "SELECT server FROM sightings WHERE host = ?1 AND local_id = ?2 ORDER BY uid = ?3 DESC, last_seen DESC, revision DESC LIMIT 1",
+            params![host, review.server, review.uid.map_or(-1, i64::from)],
+        )?;
         let text: Vec<_> = review.text.lines().take(1024).map(|line| tidy(line, 10_000)).collect();
-        let (server, person) = found.map(|found| (found.server, found.person)).unzip();
+        let person = tidy(review.user.as_deref().unwrap_or(NOBODY), 128);
         let (kind, id) = match &review.subject {
             Subject::Call { id } => ("call", json!([host, id])),
             // With the diff, so that no host can choose what an admin reads about another's change.
@@ -41,7 +45,7 @@ pub fn store(link: &mut Link, host: &str, waiting: Vec<Review>) -> Result<()> {
             link.first("SELECT decided_by FROM accepted_tools WHERE id = ?1", params![id])?;
         link.run(
             "INSERT INTO reviews VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13) ON CONFLICT DO NOTHING",
-            params![host, subject, id, kind, server, person.unwrap_or_default(), tidy(&review.tool, 256), tidy(&review.why, 512), text.join("\n"), Time::reported(review.time), review.expires, accepted.as_ref().map(|_| "approve"), accepted],
+            params![host, subject, id, kind, server, person, tidy(&review.tool, 256), tidy(&review.why, 512), text.join("\n"), Time::reported(review.time), review.expires, accepted.as_ref().map(|_| "approve"), accepted],
         )?;
         accepted.map(|_| touch(link, host)).transpose()?;
     }

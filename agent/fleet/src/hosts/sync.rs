@@ -17,14 +17,14 @@ use mcpward_engine::fleet::{
 };
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::{Host, contacts, news, reviews};
+use super::{Host, contacts, news, reviews, roll};
 use crate::{
     access::{ENROLMENT, bearer},
     db::{Access, Link, params, wait_for},
     failure::{Failure, Outcome},
     fleet::{Fleet, secret},
     inventory::{ingest, violations},
-    values::{Time, random},
+    values::Time,
     web::read_json,
 };
 
@@ -32,7 +32,6 @@ use crate::{
 const WAIT: Duration = Duration::from_secs(25);
 const MAX_BODY_BYTES: usize = 64 * 1024;
 const MIN_CREDENTIAL_BYTES: usize = 32;
-const MAX_HOSTS: i64 = 1_000_000;
 /// Reports of over a few entries that are in memory at once.
 static LARGE_REPORTS: Semaphore = Semaphore::const_new(16);
 
@@ -59,24 +58,16 @@ pub async fn enrol(
     request: Request,
 ) -> Outcome<Json<Enrolled>> {
     let credential = credential(&request)?;
-    let Enrolment { token, about } = read_json(request, MAX_BODY_BYTES).await?;
+    let Enrolment { token, former, about } = read_json(request, MAX_BODY_BYTES).await?;
     if fleet.for_host(Access::Read, |link| Ok(secret(link, ENROLMENT)?)).await?
         != Some(digest(token.trim()))
     {
         return Err(Failure::unauthorized("the enrolment token is wrong"));
     }
     let enrol = move |link: &mut Link| {
-        let count = "INSERT INTO counters VALUES ('enrolments', 1) ON CONFLICT (name) DO UPDATE SET value = counters.value + 1 RETURNING value";
-        if link.number(count, &[])? > MAX_HOSTS {
-            return Err(Failure::forbidden(format!("{MAX_HOSTS} hosts have enrolled already")));
-        }
-        let now = Time::now();
-        link.run(
-            "INSERT INTO hosts (id, credential, name, own_labels, agent, enrolled_at, last_contact) VALUES (?1, ?2, '', ?3, '', ?4, ?4) ON CONFLICT (credential) DO NOTHING",
-            params![random(8), credential, super::stored_labels(&about.labels)?, now],
-        )?;
+        roll::add(link, &credential, former.as_deref(), &about)?;
         let host = find(link, &credential)?.id;
-        contacts::store(link, &host, now, &about).map(|()| host)
+        contacts::store(link, &host, Time::now(), &about).map(|()| host)
     };
     let host = fleet.for_host(Access::Write, enrol).await?;
     Ok(Json(Enrolled {

@@ -13,14 +13,15 @@ use crate::{
     values::{DAY, Stored, Time, tidy},
 };
 
+/// Past this, the user who has the most loses the oldest.
 const MAX_PER_HOST: i64 = 20_000;
 const MAX_TOOLS: usize = 512;
 const MAX_TARGET_BYTES: usize = 32 * 1024;
 const MAX_PROFILE_BYTES: usize = 256 * 1024;
 /// No sum of these can overflow.
 const MAX_CALLS: i64 = 1 << 36;
-const MAX_AGE: i64 = 180 * DAY;
-const NOBODY: &str = "(gateway)";
+pub const MAX_AGE: i64 = 180 * DAY;
+pub const NOBODY: &str = "(gateway)";
 
 /// What one sighting adds to its server.
 #[derive(Deserialize)]
@@ -133,6 +134,14 @@ pub fn store(link: &mut Link, host: &str, sightings: Vec<Sighting>) -> Result<()
         Changes::default(),
         link.number("SELECT sightings FROM hosts WHERE id = ?1", params![host])?,
     );
+    if let excess @ 1.. = count + sightings.len() as i64 - MAX_PER_HOST {
+        let oldest: Vec<Share> = link.all(
+            "SELECT * FROM sightings WHERE host = ?1 ORDER BY uid = (SELECT uid FROM sightings WHERE host = ?1 GROUP BY uid ORDER BY count(*) DESC LIMIT 1) DESC, last_seen LIMIT ?2",
+            params![host, excess],
+        )?;
+        oldest.iter().try_for_each(|share| changes.remove(link, share))?;
+        count -= oldest.len() as i64;
+    }
     for sighting in sightings {
         let profile = serde_json::to_string(&sighting.profile)?;
         // Read back as the API will read it, since a host can send anything.
@@ -147,9 +156,7 @@ pub fn store(link: &mut Link, host: &str, sightings: Vec<Sighting>) -> Result<()
             "SELECT * FROM sightings WHERE host = ?1 AND source = ?2",
             params![host, sighting.row],
         )?;
-        if earlier.iter().any(|share| share.revision >= sighting.revision)
-            || (earlier.len() != 1 && count >= MAX_PER_HOST)
-        {
+        if earlier.iter().any(|share| share.revision >= sighting.revision) {
             continue;
         }
         let described = sighting.profile.describe();

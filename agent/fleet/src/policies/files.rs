@@ -1,4 +1,4 @@
-//! Policy files that go to hosts as they are written, and the end of a rollout.
+//! Policy files that go to hosts as they are written.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -31,12 +31,6 @@ pub struct Files {
 #[serde(deny_unknown_fields)]
 pub struct ByName {
     name: String,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct EndRollout {
-    label: String,
 }
 
 pub fn list(work: &mut Work, _: Nothing) -> Outcome<Files> {
@@ -79,39 +73,4 @@ pub fn delete(work: &mut Work, input: ByName) -> Outcome<Published> {
         .next();
     let gone = gone.ok_or_else(|| Failure::not_found("there is no such file"))?;
     Ok(Published { version: work.publish(next, format!("Deleted the file {}", gone.latest.name))? })
-}
-
-pub fn promote(work: &mut Work, input: EndRollout) -> Outcome<Published> {
-    end_rollout(work, &input.label, true)
-}
-
-pub fn abandon(work: &mut Work, input: EndRollout) -> Outcome<Published> {
-    end_rollout(work, &input.label, false)
-}
-
-fn end_rollout(work: &mut Work, label: &str, promotes: bool) -> Outcome<Published> {
-    fn end<T>(items: Vec<Staged<T>>, label: &str, promotes: bool) -> Vec<Staged<T>> {
-        let ended = |mut staged: Staged<T>| match staged
-            .rollout
-            .take_if(|rollout| rollout.label == label)
-        {
-            Some(rollout) if !promotes => {
-                rollout.others.map(|latest| Staged { latest, rollout: None })
-            }
-            _ => Some(staged),
-        };
-        items.into_iter().filter_map(ended).collect()
-    }
-    let (label, mut next) = (label.trim().to_ascii_lowercase(), work.definitions()?);
-    if !next.labels().contains(&label) {
-        return Err(Failure::not_found("no rollout is under way to that label"));
-    }
-    (next.policies, next.files) =
-        (end(next.policies, &label, promotes), end(next.files, &label, promotes));
-    let summary = if promotes {
-        format!("Gave all hosts what {label} had")
-    } else {
-        format!("Took back the rollout to {label}")
-    };
-    Ok(Published { version: work.publish(next, summary)? })
 }

@@ -5,6 +5,7 @@ pub mod preview;
 pub mod release;
 pub mod render;
 pub mod risk;
+pub mod rollouts;
 pub mod rules;
 
 use std::collections::{BTreeMap, BTreeSet};

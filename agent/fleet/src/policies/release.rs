@@ -226,9 +226,12 @@ pub fn roll_back(work: &mut Work, input: RollBack) -> Outcome<Published> {
         .ok_or_else(|| Failure::conflict("there is no earlier version"))?;
     let release = Release::load(work.link, wanted)?
         .ok_or_else(|| Failure::not_found(format!("version {wanted} is not kept")))?;
+    // One undo after another goes on back. A jump can itself be undone.
+    let parent =
+        if input.version.is_some() { Some(work.release()?.version) } else { release.parent };
     Ok(Published {
         version: work.publish_after(
-            release.parent,
+            parent,
             release.definitions,
             format!("Rolled back to version {wanted}"),
         )?,

@@ -64,6 +64,8 @@ pub struct PolicyInput {
     shadow_mcp_blocked_stdio: Option<Vec<String>>,
     /// Only hosts with this label get the change. An empty one gives it to all.
     rollout_label: Option<String>,
+    /// The change is refused with 409 unless the policy still has this `version`.
+    if_version: Option<i64>,
     #[schemars(skip)]
     project_id: Option<Value>,
     #[schemars(skip)]
@@ -150,7 +152,7 @@ impl From<&Staged<Shadow>> for RiskPolicy {
             shadow_mcp_allowed_stdio: list(Disposition::BlockAll, false),
             shadow_mcp_blocked_stdio: list(Disposition::AllowAll, false),
             rollout_label: staged.label(),
-personal_grants: policy.personal.iter().map(|(id, (target, urns))| serde_json::json!({"request_id": id, "target": target, "principal_urns": urns})).collect(),
+            personal_grants: policy.personal.iter().map(|(id, (target, urns))| serde_json::json!({"request_id": id, "target": target, "principal_urns": urns})).collect(),
             version: policy.version,
             created_at: Time(policy.created_at),
             updated_at: Time(policy.updated_at),
@@ -315,7 +317,10 @@ impl PolicyInput {
                     "{stray} is in the wrong list; URLs and stdio servers each have their own"
                 )));
             }
-            policy.personal.retain(|_, (target, _)| !(is_of_list(target) && targets.is_empty()));
+            // An editor sends back a list that was empty already.
+            if targets.is_empty() && policy.list.iter().any(is_of_list) {
+                policy.personal.retain(|_, (target, _)| !is_of_list(target));
+            }
             policy.list.retain(|target| !is_of_list(target));
             policy.list.extend(targets);
         }
@@ -361,6 +366,9 @@ fn put(
     let index = id.map(|id| next.position(id)).transpose()?;
     let before = index.map(|index| next.policies.remove(index));
     let earlier = before.as_ref().map(|before| before.latest.clone());
+    if earlier.as_ref().zip(input.if_version).is_some_and(|(now, read)| now.version != read) {
+        return Err(Failure::conflict("the policy has changed since it was read; load it again"));
+    }
     let policy = input.apply(work, earlier.as_ref().map_or_else(|| input.blank(), start), &next)?;
     let staged = Staged::follow(before, policy, input.rollout_label.as_deref())?;
     let (shown, summary) = (RiskPolicy::from(&staged), describe(verb, &staged, earlier.as_ref()));

@@ -23,7 +23,7 @@ pub fn observed(work: &mut Work, text: &str, listed: &BTreeSet<Target>) -> Outco
         return Ok(listed.clone());
     } else if target.is_wild() {
         return Err(Failure::invalid(format!(
-            "{target} cannot be listed, since its `*` would stand for other servers too"
+            "{target} cannot be listed, since its `*` or `?` would stand for other servers too"
         )));
     }
     let found =
@@ -207,12 +207,11 @@ pub fn set_own(work: &mut Work, input: Ownership) -> Outcome<Published> {
     Ok(Published { version: work.publish(next, summary)? })
 }
 
-/// Brings each open or approved request in line with what this policy does.
+/// Brings each request that was not denied in line with what this policy does.
 pub fn close_requests(work: &mut Work, next: &Definitions) -> Outcome<()> {
-    for request in work.link.all::<AccessRequest>(
-        "SELECT * FROM requests WHERE status IN ('pending', 'approved')",
-        &[],
-    )? {
+    for request in
+        work.link.all::<AccessRequest>("SELECT * FROM requests WHERE status != 'denied'", &[])?
+    {
         let target = Target::parse(&request.target).map_err(Failure::invalid)?;
         let policies: Vec<_> = request
             .policies()
@@ -236,6 +235,12 @@ pub fn close_requests(work: &mut Work, next: &Definitions) -> Outcome<()> {
             }
             ("approved", false) if !policies.iter().any(grants) => {
                 requests::decide(work, &request.id, "revoked", None)?
+            }
+            // A rollback has brought its grant back.
+            ("revoked", _)
+                if policies.iter().any(|policy| policy.personal.contains_key(&request.id)) =>
+            {
+                requests::decide(work, &request.id, "approved", None)?
             }
             _ => {}
         }

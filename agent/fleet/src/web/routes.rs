@@ -10,7 +10,7 @@ use crate::{
     audit,
     hosts::{self, reviews},
     inventory::{self, overview, search, violations},
-    policies::{files, release, risk, rules},
+    policies::{files, release, risk, rollouts, rules},
 };
 
 const GET: Method = Method::GET;
@@ -42,8 +42,8 @@ pub static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| vec![
     Route::new(GET, "fleet.listPolicyFiles", files::list, "List the distributed policy files"),
     Route::new(PUT, "fleet.putPolicyFile", files::put, "Distribute a policy file").previewed(),
     Route::new(DELETE, "fleet.deletePolicyFile", files::delete, "Withdraw a policy file").previewed(),
-    Route::new(POST, "fleet.promoteRollout", files::promote, "Give all hosts what a labelled group has").previewed(),
-    Route::new(POST, "fleet.abandonRollout", files::abandon, "Give a labelled group what the other hosts have").previewed(),
+    Route::new(POST, "fleet.promoteRollout", rollouts::promote, "Give all hosts what a labelled group has").previewed(),
+    Route::new(POST, "fleet.abandonRollout", rollouts::abandon, "Give a labelled group what the other hosts have").previewed(),
     Route::new(GET, "fleet.listVersions", release::list, "List the versions of the fleet's policy"),
     Route::new(POST, "fleet.rollBack", release::roll_back, "Go back to an earlier version").previewed(),
     Route::new(GET, "fleet.listHosts", hosts::list, "List the hosts"),

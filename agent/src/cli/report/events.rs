@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::{Source, find_servers};
 use crate::{
     cli::{
-        args::EventFlags,
+        flags::EventFlags,
         say,
         table::{plain, short},
     },

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::{Source, folder, show};
 use crate::{
     events::{
-        entry::{GENESIS, chain_of, link_of},
+        entry::{GENESIS, PREVIOUS, chain_of, link_of},
         file::{KEPT_FILES, numbered},
     },
     state::EVENTS_FILE,
@@ -50,6 +50,8 @@ pub fn verify(state_dir: Option<PathBuf>, given: Vec<PathBuf>, json: bool) -> Re
 fn of_file(path: &Path) -> Result<Audit> {
     let mut audit = Audit { place: path.display().to_string(), ..Audit::default() };
     let (mut hashes, mut wanted) = (HashSet::from([GENESIS.to_owned()]), [Vec::new(), Vec::new()]);
+    // For each chain, a line without a hash that nothing has followed yet.
+    let mut bare = [None; 2];
     for (line, number) in BufReader::new(File::open(path)?).split(b'\n').zip(1..) {
         let line = line?;
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
@@ -57,25 +59,32 @@ fn of_file(path: &Path) -> Result<Audit> {
             continue;
         }
         audit.events += 1;
-        match serde_json::from_slice::<Value>(line).map(|event| (link_of(&event), event)) {
-            Err(_) => {
-                audit.fault(format!("line {number} was changed, or cut short by a full disk"))
+        let Ok(event) = serde_json::from_slice::<Value>(line) else {
+            audit.fault(format!("line {number} was changed, or cut short by a full disk"));
+            continue;
+        };
+        let chain = chain_of(event["severity_number"].as_u64().unwrap_or(0) as u8);
+        match link_of(&event) {
+            None if event["attributes"].get(PREVIOUS).is_some() => {
+                audit.fault(format!("line {number} was changed"))
             }
-            Ok((None, _)) => audit.unchained += 1,
-            Ok((Some(link), event)) => {
+            None => (audit.unchained, bare[chain]) = (audit.unchained + 1, Some(number)),
+            Some(link) => {
                 if !link.is_intact {
                     audit.fault(format!("line {number} was changed"));
                 }
                 hashes.insert(link.hash);
-                wanted[chain_of(event["severity_number"].as_u64().unwrap_or(0) as u8)]
-                    .push(link.previous);
+                wanted[chain].push((link.previous, bare[chain].take()));
             }
         }
     }
-    let breaks = |wanted: &Vec<String>| {
-        wanted.iter().skip(1).filter(|previous| !hashes.contains(*previous)).count()
-    };
-    audit.breaks = wanted.iter().map(breaks).sum();
+    let links = wanted.iter().flat_map(|wanted| wanted.iter().skip(1));
+    for (_, bare) in links.filter(|(previous, _)| !hashes.contains(previous)) {
+        match bare {
+            Some(number) => audit.fault(format!("line {number} has lost its hash")),
+            None => audit.breaks += 1,
+        }
+    }
     Ok(audit)
 }
 

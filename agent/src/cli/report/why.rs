@@ -30,6 +30,8 @@ struct Explanation {
     event_id: Value,
     /// Otherwise the rule only reported it.
     blocked: bool,
+    #[serde(skip)]
+    verb: &'static str,
     user: String,
     server: String,
     server_id: String,
@@ -134,10 +136,17 @@ fn explanation(event: &Value, sightings: &[Sighting]) -> Explanation {
             "Send other content, or narrow the pattern in {file} or set `remediate: false` on it"
         )),
     };
+    let blocked = text(event, "type") == Some("remediation");
     Explanation {
+        verb: match text(event, "remediation_kind") {
+            _ if !blocked => "Reported",
+            Some("redact") => "Redacted",
+            _ if kind.ends_with("Response Filtered") => "Filtered",
+            _ => "Blocked",
+        },
         time: time(event),
         event_id: event["attributes"]["event_id"].clone(),
-        blocked: text(event, "type") == Some("remediation"),
+        blocked,
         user: text(event, "user.name").map_or_else(|| field("user.id"), String::from),
         server: server(event).into(),
         target: target(event),
@@ -162,7 +171,7 @@ fn words(why: &Explanation) -> String {
         why.file.as_ref().map(|file| format!(" in {file}")).unwrap_or_default()
     );
     let head = facts([
-        (if why.blocked { "Blocked" } else { "Reported" }, what),
+        (why.verb, what),
         ("When", format!("{} (event {})", why.time, why.event_id)),
         ("User", why.user.clone()),
         ("Why", why.reason.clone()),

@@ -21,6 +21,7 @@ use super::{
     conversations::Conversation,
     events,
     place::Call,
+    upstream,
 };
 
 /// A request that has gone to the server.
@@ -79,10 +80,11 @@ impl Exchange {
         self.headers.contains_key(SESSION_ID)
     }
 
-    pub async fn answer(mut self, response: Response<Incoming>) -> Response<Body> {
-        let Some(conversation) = self.conversation.clone() else {
-            return response.map(bodies::passed);
-        };
+    pub async fn answer(
+        mut self,
+        conversation: Arc<Conversation>,
+        response: Response<Incoming>,
+    ) -> Response<Body> {
         let (status, conduit) = (response.status(), self.conduit.clone());
         self.note_response(&conversation, status, response.headers());
         if status.is_success() && self.ticket.awaits_a_challenge() {
@@ -200,7 +202,7 @@ impl Exchange {
         response: Response<Incoming>,
     ) -> Response<Body> {
         let (mut head, body) = response.into_parts();
-        let start = match Start::read(Bytes::new(), body, |_| true).await {
+        let start = match Start::read(Bytes::new(), body, self.conduit.claim(), |_| true).await {
             Ok(start) => start,
             Err(error) => {
                 return respond(
@@ -262,6 +264,8 @@ impl Exchange {
     /// Answers a request of the server's that the client must not see, with the client's headers.
     pub fn post_back(&self, uri: &Uri, lines: &[u8]) {
         for line in lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
+            // A server that takes none of these gets no more.
+            let Ok(place) = self.conduit.own_posts.clone().try_acquire_owned() else { return };
             let mut request = Request::new(bodies::whole(Bytes::copy_from_slice(line)));
             (*request.method_mut(), *request.uri_mut(), *request.version_mut()) =
                 (Method::POST, uri.clone(), self.version);
@@ -280,7 +284,10 @@ impl Exchange {
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
             let conduit = self.conduit.clone();
-            tokio::spawn(async move { conduit.send(request, false).await.map(drop) });
+            tokio::spawn(async move {
+                let _place = place;
+                let _ = tokio::time::timeout(upstream::TIMEOUT, conduit.send(request, false)).await;
+            });
         }
     }
 }

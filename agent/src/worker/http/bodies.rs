@@ -16,11 +16,13 @@ use tokio::io::{AsyncBufRead, AsyncReadExt, BufReader};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::streams::READ_BYTES;
+use crate::worker::claim::Claim;
 
 const MAX_CODINGS: usize = 3;
+/// What one coding may hand to the next. That can decode to nothing, and so meet no other limit.
+const MAX_INNER_BYTES: usize = 4 << 20;
 /// A client whose body has not begun by then may be waiting for the server to answer first.
 pub const BODY_WAIT: Duration = Duration::from_millis(500);
-pub const TOO_LARGE: &str = "it is over the limit of 64 MiB";
 
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 pub type Chunks = Pin<Box<dyn futures_util::Stream<Item = io::Result<Bytes>> + Send>>;
@@ -58,11 +60,15 @@ pub fn forget_framing(headers: &mut HeaderMap) {
 pub struct Start {
     pub bytes: Bytes,
     rest: Option<Incoming>,
+    /// Why it was not read to its end.
+    fault: Option<&'static str>,
+    /// For what it decodes to.
+    claim: Claim,
 }
 
 impl Start {
-    pub fn whole(bytes: Bytes) -> Self {
-        Self { bytes, rest: None }
+    pub fn whole(bytes: Bytes, claim: Claim) -> Self {
+        Self { bytes, rest: None, fault: None, claim }
     }
 
     /// Reads to the end, or to the size limit. `first` was already taken from the body, and is all
@@ -70,16 +76,17 @@ impl Start {
     pub async fn read(
         first: Bytes,
         mut body: Incoming,
+        mut claim: Claim,
         is_wanted: impl Fn(&[u8]) -> bool,
     ) -> Result<Self, hyper::Error> {
         if body.is_end_stream() {
-            return Ok(Self { bytes: first, rest: None });
+            return Ok(Self::whole(first, claim));
         } else if !first.is_empty() && !is_wanted(&first) {
-            return Ok(Self { bytes: first, rest: Some(body) });
+            return Ok(Self { rest: Some(body), ..Self::whole(first, claim) });
         }
         let (mut size, mut parts) =
             (first.len(), Vec::from_iter(Some(first).filter(|first| !first.is_empty())));
-        let mut is_whole = true;
+        let mut fault = None;
         while !body.is_end_stream()
             && let Some(frame) = body.frame().await
         {
@@ -87,8 +94,8 @@ impl Start {
             let Ok(bytes) = frame?.into_data() else { break };
             size += bytes.len();
             parts.push(bytes);
-            if size > MAX_MESSAGE_BYTES {
-                is_whole = false;
+            fault = claim.admit(size).err();
+            if fault.is_some() {
                 break;
             }
             // Many tiny chunks would each keep a buffer alive.
@@ -100,24 +107,27 @@ impl Start {
             }
         }
         let bytes = if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() };
-        Ok(Self { bytes, rest: (!is_whole).then_some(body) })
+        Ok(Self {
+            claim: claim.beside(),
+            bytes: claim.attach(bytes),
+            rest: fault.map(|_| body),
+            fault,
+        })
     }
 
     /// The whole body without its content coding. The error says why not.
     pub async fn decoded(&self, headers: &HeaderMap) -> Result<Bytes, String> {
-        if self.bytes.len() > MAX_MESSAGE_BYTES {
-            return Err(TOO_LARGE.into());
+        if let Some(why) = self.fault {
+            return Err(why.into());
         } else if self.bytes.is_empty() || !headers.contains_key(CONTENT_ENCODING) {
             return Ok(self.bytes.clone());
         }
-        let mut decoded = Vec::new();
+        let (mut decoded, mut claim) = (Vec::new(), self.claim.beside());
         let mut reader = decoder(headers, Box::pin(io::Cursor::new(self.bytes.clone())))?
             .take(MAX_MESSAGE_BYTES as u64 + 1);
-        match reader.read_to_end(&mut decoded).await {
-            Ok(..=MAX_MESSAGE_BYTES) => Ok(decoded.into()),
-            Ok(_) => Err(TOO_LARGE.into()),
-            Err(error) => Err(format!("it cannot be decompressed ({error})")),
-        }
+        let read = reader.read_to_end(&mut decoded).await;
+        claim.admit(read.map_err(|error| format!("it cannot be decompressed ({error})"))?)?;
+        Ok(claim.attach(decoded.into()))
     }
 
     pub fn into_body(self) -> Body {
@@ -212,12 +222,15 @@ fn decoder(headers: &HeaderMap, mut reader: Reader) -> Result<Reader, String> {
             Box::pin(BufReader::new(decoder))
         }};
     }
-    for coding in codings.iter().rev() {
+    if codings.len() > MAX_CODINGS {
+        return Err(format!("it has more than {MAX_CODINGS} content codings"));
+    }
+    let applied = codings.iter().rev().filter(|coding| !matches!(&coding[..], b"" | b"identity"));
+    for (layer, coding) in applied.enumerate() {
+        if layer > 0 {
+            reader = bounded(reader);
+        }
         reader = match &coding[..] {
-            _ if codings.len() > MAX_CODINGS => {
-                return Err(format!("it has more than {MAX_CODINGS} content codings"));
-            }
-            b"" | b"identity" => reader,
             b"gzip" | b"x-gzip" => all_members!(GzipDecoder),
             b"zstd" => all_members!(ZstdDecoder),
             b"deflate" => Box::pin(BufReader::new(ZlibDecoder::new(reader))),
@@ -226,4 +239,16 @@ fn decoder(headers: &HeaderMap, mut reader: Reader) -> Result<Reader, String> {
         };
     }
     Ok(reader)
+}
+
+fn bounded(reader: Reader) -> Reader {
+    let mut total = 0;
+    Box::pin(StreamReader::new(ReaderStream::new(reader).map(move |chunk| {
+        total += chunk.as_ref().map_or(0, Bytes::len);
+        if total > MAX_INNER_BYTES {
+            Err(io::Error::other("an inner coding is over 4 MiB"))
+        } else {
+            chunk
+        }
+    })))
 }

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream};
 use http::{HeaderValue, Method, Response, Uri, header::CONTENT_TYPE};
 use hyper::body::Incoming;
 use mcpward_engine::{
-    mcp::{Forward, MAX_MESSAGE_BYTES, Verdict},
+    mcp::{Forward, Verdict},
     web::{
         Location,
         sse::{self, Block, Framer},
@@ -20,10 +20,10 @@ use super::{
     bodies::{self, Body, Chunks, respond},
     conversations::Conversation,
 };
-use crate::worker::hub::Orders;
+use crate::worker::{claim::Claim, hub::Orders};
 
-/// A stream that has named no endpoint within this many bytes is not legacy SSE.
-pub const MAX_PRELUDE_BYTES: usize = 16 * 1024;
+/// What an event may have besides its message: the fields' names, and an id.
+pub const FRAMING_BYTES: usize = 16 * 1024;
 /// Refusals that may wait for a legacy client to read its stream.
 const MAX_WAITING: usize = 64;
 
@@ -36,7 +36,7 @@ struct Relay {
     refusals: Option<mpsc::Receiver<Bytes>>,
     /// Where the client posts its messages.
     endpoint: Uri,
-    prelude: usize,
+    claim: Claim,
     /// How many of the framer's bytes the client has already.
     passed: usize,
     output: Vec<Bytes>,
@@ -66,7 +66,7 @@ pub fn relay(mut exchange: Exchange, response: Response<Incoming>) -> Response<B
         orders: exchange.conduit.web.hub.subscribe(),
         refusals: None,
         endpoint: exchange.uri.clone(),
-        prelude: 0,
+        claim: exchange.conduit.claim(),
         passed: 0,
         output: vec![sse::messages(&exchange.errors)],
         is_over: false,
@@ -110,9 +110,6 @@ impl Relay {
     }
 
     async fn take(&mut self, chunk: Bytes) {
-        if self.exchange.conversation.is_none() {
-            self.prelude = self.prelude.saturating_add(chunk.len());
-        }
         let Some(mut framer) = self.framer.take() else {
             return self.output.push(chunk);
         };
@@ -120,18 +117,22 @@ impl Relay {
         while let Some(block) = framer.next_block().filter(|_| !self.is_over) {
             self.judge(&block).await;
         }
-        let is_foreign = self.exchange.conversation.is_none() && self.prelude > MAX_PRELUDE_BYTES;
-        // Room for the field's name and an id.
-        if !is_foreign && framer.pending().len() <= MAX_MESSAGE_BYTES + MAX_PRELUDE_BYTES {
+        let pending = framer.pending();
+        let Err(why) = self.claim.admit(pending.len().saturating_sub(FRAMING_BYTES)) else {
             // Until it is known to be MCP nothing waits, but for a link that may have to be changed.
-            let may_be_a_link = framer.pending().trim_ascii_start().starts_with(b"event")
+            let may_be_a_link = pending.trim_ascii_start().starts_with(b"event")
+                && pending.len() < FRAMING_BYTES
                 && self.exchange.conduit.is_gateway();
             if self.exchange.conversation.is_none() && !may_be_a_link {
-                self.pass(Bytes::copy_from_slice(framer.pending()));
-                self.passed = framer.pending().len();
+                self.output
+                    .push(Bytes::copy_from_slice(pending.get(self.passed..).unwrap_or_default()));
+                self.passed = pending.len();
             }
             self.framer = Some(framer);
-        } else if let Some(reply) = self.exchange.unreadable(bodies::TOO_LARGE) {
+            return;
+        };
+        self.claim.limit(0);
+        if let Some(reply) = self.exchange.unreadable(why) {
             self.output.push(sse::messages(&reply.body));
             self.is_over = true;
         } else {
@@ -154,8 +155,10 @@ impl Relay {
         {
             let link = self.open_legacy(&data);
             let changed = link
+                .map(Bytes::from)
+                .or(block.is_ambiguous.then_some(data))
                 .filter(|_| self.passed == 0)
-                .map(|link| block.with_data(Some(link.as_bytes())));
+                .map(|link| block.with_data(Some(&link)));
             return self.pass(changed.unwrap_or_else(|| block.raw.clone()));
         }
         let Some(conversation) = self.exchange.conversation.clone() else {

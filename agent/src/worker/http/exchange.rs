@@ -43,11 +43,8 @@ pub async fn serve(conduit: Arc<Conduit>, request: Request<Incoming>) -> Respons
 }
 
 fn prepare(conduit: &Conduit, head: &mut Parts) {
-    // After an upgrade to HTTP/2 nothing more would be judged. A server is free to ignore one.
-    let to_http2 = |protocols: &HeaderValue| {
-        protocols.as_bytes().to_ascii_lowercase().windows(2).any(|part| part == b"h2")
-    };
-    if head.headers.get_all(UPGRADE).iter().any(to_http2) {
+    // A server is free to ignore an upgrade.
+    if super::upgrades_to_http2(&head.headers) {
         head.headers.remove("http2-settings");
         head.headers.remove(UPGRADE);
         head.headers.remove(CONNECTION);
@@ -107,7 +104,10 @@ async fn handle(conduit: Arc<Conduit>, head: Parts, mut body: Incoming) -> Respo
         return Box::pin(pass(conduit, head, body, call)).await;
     };
     let read = async {
-        Start::read(first?, body, |first| web::may_be_mcp(headers, first, is_known)).await
+        Start::read(first?, body, conduit.claim(), |first| {
+            web::may_be_mcp(headers, first, is_known)
+        })
+        .await
     };
     let Ok(start) = read.await else {
         return respond(Reply {
@@ -197,7 +197,7 @@ impl Pending {
         );
         head.headers.remove(UPGRADE);
         Judged::Answered(match conduit.send(Request::from_parts(head, body), true).await {
-            Ok(response) => exchange.answer(response).await,
+            Ok(response) => exchange.answer(conversation, response).await,
             Err(why) => refuse(&conversation, exchange.ticket.failure(&why)).await,
         })
     }

@@ -37,7 +37,7 @@ use hyper_util::{
 use mcpward_engine::{identity::Identity, web::Location};
 
 use self::{conversations::Conversations, place::Place, upstream::Pool};
-use tokio::net::TcpStream;
+use tokio::{net::TcpStream, sync::Semaphore};
 use tokio_util::task::LocalPoolHandle;
 
 pub use self::{
@@ -45,14 +45,23 @@ pub use self::{
     streams::{Stream, tune},
     trust::{HTTP1, HTTP2, Trust, provider},
 };
-use super::{hub::Hub, relayed::Relayed};
+use super::{claim::Claim, hub::Hub, relayed::Relayed};
 
 const MAX_HEADERS: usize = 256;
 const MAX_HEAD_BYTES: usize = 256 * 1024;
+const MAX_OWN_POSTS: usize = 16;
 /// Large enough that flow control does not slow a message down.
 const WINDOW_BYTES: u32 = 16 << 20;
 /// How long the gateway keeps a connection that sends no request.
 pub const GATEWAY_IDLE: Duration = Duration::from_secs(300);
+
+/// After that, nothing more would be judged.
+fn upgrades_to_http2(headers: &http::HeaderMap) -> bool {
+    let names_it = |protocols: &http::HeaderValue| {
+        protocols.as_bytes().windows(2).any(|part| part.eq_ignore_ascii_case(b"h2"))
+    };
+    headers.get_all(http::header::UPGRADE).iter().any(names_it)
+}
 
 /// What every connection shares.
 pub struct Web {
@@ -136,6 +145,8 @@ pub struct Conduit {
     /// The `CONNECT` requests that lead to it.
     tunnels: Vec<Bytes>,
     pool: Pool,
+    /// For our answers to requests of the server's.
+    own_posts: Arc<Semaphore>,
     /// Nearly every request on a connection goes where the last one did.
     last_place: Mutex<Option<Arc<Place>>>,
 }
@@ -149,6 +160,7 @@ impl Conduit {
             target,
             tunnels: Vec::new(),
             pool: Pool::default(),
+            own_posts: Semaphore::new(MAX_OWN_POSTS).into(),
             last_place: Mutex::default(),
         }
     }
@@ -158,6 +170,10 @@ impl Conduit {
             Link::Kernel(relayed) => Some(relayed),
             Link::Gateway { .. } | Link::Tap { .. } => None,
         }
+    }
+
+    fn claim(&self) -> Claim {
+        Claim::new(&self.caller)
     }
 
     fn is_gateway(&self) -> bool {

@@ -68,7 +68,7 @@ pub async fn serve(conduit: Arc<Conduit>, head: Parts, body: Body, call: Call) -
         .headers
         .get("x-session-id")
         .map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
-    let decoded = Start::whole(request.clone()).decoded(&head.headers).await;
+    let decoded = Start::whole(request.clone(), conduit.claim()).decoded(&head.headers).await;
     if let Err(denial) =
         admit(&conversation, session, decoded.unwrap_or_else(|_| request.clone())).await
     {
@@ -78,14 +78,18 @@ pub async fn serve(conduit: Arc<Conduit>, head: Parts, body: Body, call: Call) -
         Ok(response) if web::is_event_stream(response.headers()) => {
             streamed(conversation, response)
         }
-        Ok(response) => whole(conversation, response).await,
+        Ok(response) => whole(&conduit, conversation, response).await,
         Err(why) => failure(StatusCode::BAD_GATEWAY, &why),
     }
 }
 
-async fn whole(conversation: Arc<Conversation>, response: Response<Incoming>) -> Response<Body> {
+async fn whole(
+    conduit: &Conduit,
+    conversation: Arc<Conversation>,
+    response: Response<Incoming>,
+) -> Response<Body> {
     let (head, body) = response.into_parts();
-    let Ok(start) = Start::read(Bytes::new(), body, |_| true).await else {
+    let Ok(start) = Start::read(Bytes::new(), body, conduit.claim(), |_| true).await else {
         return failure(StatusCode::BAD_GATEWAY, "the model's reply broke off");
     };
     let decoded = start.decoded(&head.headers).await;

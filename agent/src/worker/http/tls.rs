@@ -66,11 +66,18 @@ pub async fn open(
     let dialled = Location { tls: true, ..conduit.target.clone() };
     let named = offer.name.and_then(|name| Location::new(true, &name, Some(dialled.port), ""));
     let policy = conduit.web.hub.policy();
-    // A name that the policy does not know is no way round an address or a tunnel that it does.
+    // A name that the policy does not know is no way round a tunnel that it does, or round a denied
+    // address. An address that is allowed may have other sites too.
     let is_covered = |host: &Location| plan(conduit, &policy, host) != TlsPlan::Unknown;
-    let host = named
-        .filter(|named| is_covered(named) || conduit.tunnels.is_empty() || !is_covered(&dialled))
-        .unwrap_or(dialled);
+    let is_denied = || {
+        let call = Call::opaque(dialled.clone());
+        let conversation = conduit.web.conversations.of_client(conduit, &call, false);
+        conversation.with(|session, policy, _| session.is_denied(policy))
+    };
+    let counts = |named: &Location| {
+        is_covered(named) || !is_covered(&dialled) || (conduit.tunnels.is_empty() && !is_denied())
+    };
+    let host = named.filter(counts).unwrap_or(dialled);
     let plan = plan(conduit, &policy, &host);
     if plan == TlsPlan::Terminate {
         conduit.web.discovered.note_termination(&conduit.caller, &host);

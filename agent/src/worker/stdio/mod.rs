@@ -35,6 +35,7 @@ pub use self::{
 };
 use super::{
     approvals::Step,
+    claim::Claim,
     hub::{Hub, Orders},
     stderr::Stderr,
 };
@@ -106,6 +107,8 @@ pub struct Relay<K> {
     from_server: Source,
     to_client: Sink,
     to_server: Sink,
+    /// For what each peer has sent, until it is written.
+    claims: [Claim; 2],
     stderr: Stderr,
     phase: Phase,
     probation: Option<Probation>,
@@ -148,6 +151,7 @@ impl<K: Keeper> Relay<K> {
                 outer: None,
                 inner: Identity::default(),
             },
+            claims: std::array::from_fn(|_| Claim::new(session.server().identity())),
             awaits_identity: false,
             is_mid_line: [false; 2],
             hub,
@@ -189,6 +193,7 @@ impl<K: Keeper> Relay<K> {
             self.pump(Peer::Server).await;
             self.pump(Peer::Client).await;
             self.settle_journal();
+            self.settle_claims();
             self.pass_on_closures();
             if self.to_client.is_closed() && self.to_server.is_closed() {
                 break;
@@ -355,6 +360,15 @@ impl<K: Keeper> Relay<K> {
         self.to_server.flush();
         self.to_client.flush();
         self.record();
+    }
+
+    fn settle_claims(&mut self) {
+        let ways =
+            [(&mut self.from_client, &self.to_server), (&mut self.from_server, &self.to_client)];
+        for (claim, (source, sink)) in self.claims.iter_mut().zip(ways) {
+            let limit = claim.limit(source.framer.pending() + sink.queued_bytes());
+            source.framer.set_limit(limit);
+        }
     }
 
     /// Passes on what is not MCP. Returns whether MCP has begun.

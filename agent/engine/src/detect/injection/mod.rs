@@ -238,6 +238,10 @@ pub(crate) fn scan(text: &str) -> Patterns {
     all.without(Pattern::Directive)
 }
 
+fn is_base64(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/' | b'='))
+}
+
 /// Calls `visit` with each string and key of a result that has any pattern. An image is no text.
 pub(crate) fn walk<'a>(value: Value<'a>, visit: &mut dyn FnMut(Value<'a>, Patterns)) {
     if let Some(found) = value.as_str().map(scan).filter(|found| !found.is_empty()) {
@@ -247,7 +251,8 @@ pub(crate) fn walk<'a>(value: Value<'a>, visit: &mut dyn FnMut(Value<'a>, Patter
     for (key, member) in value.members() {
         walk(key, visit);
         let is_opaque = key.as_str() == Some("data")
-            && matches!(value.text(&["type"]), Ok(Some("image" | "audio")));
+            && matches!(value.text(&["type"]), Ok(Some("image" | "audio")))
+            && member.as_str().is_some_and(is_base64);
         if !is_opaque {
             walk(member, visit);
         }

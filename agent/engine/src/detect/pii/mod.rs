@@ -69,7 +69,7 @@ impl Kind {
     }
 
     pub fn is_secret(self) -> bool {
-        self <= Self::Secret
+        Kinds::SECRETS.has(self)
     }
 }
 
@@ -77,6 +77,12 @@ impl Kind {
 pub(crate) struct Kinds(u64);
 
 impl Kinds {
+    pub const SECRETS: Self = Self::of(&[Kind::BearerToken, Kind::ApiKey, Kind::Secret]);
+
+    pub const fn all() -> Self {
+        Self((1 << KINDS.len()) - 1)
+    }
+
     pub const fn of(kinds: &[Kind]) -> Self {
         match kinds {
             [] => Self(0),
@@ -124,13 +130,12 @@ impl Kinds {
         Self(self.0 & !(1 << kind as u8))
     }
 
+    pub fn iter(self) -> impl Iterator<Item = Kind> {
+        KINDS.iter().map(|(kind, ..)| *kind).filter(move |kind| self.has(*kind))
+    }
+
     pub fn words(self) -> String {
-        KINDS
-            .iter()
-            .filter(|(kind, ..)| self.has(*kind))
-            .map(|(_, label, _)| *label)
-            .collect::<Vec<_>>()
-            .join(", ")
+        self.iter().map(Kind::label).collect::<Vec<_>>().join(", ")
     }
 }
 
@@ -170,7 +175,8 @@ impl Search<'_> {
 
     /// The end of the bytes from `start` that are `inside`.
     fn run(&self, start: usize, inside: impl Fn(u8) -> bool) -> usize {
-        let rest = self.text.get(start..).unwrap_or_default();
+        let start = start.min(self.text.len());
+        let rest = &self.text[start..];
         start + rest.iter().position(|&byte| !inside(byte)).unwrap_or(rest.len())
     }
 

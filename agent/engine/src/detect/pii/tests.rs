@@ -96,15 +96,26 @@ fn ordinary_text_is_left_alone() {
     }
 }
 
+#[test]
+fn a_text_may_begin_and_end_anywhere() {
+    let text = r#"--api-key k1 --password='p1' <secret>s</secret> pwd: \"a\" secret_a Authorization: Basic dX Bearer eyJa.b.c a://u:p@h.test [::1]:80 +1 (415) 555-2671 MRN: 1 -----BEGIN PRIVATE KEY-----a-----END A-----"#;
+    for end in 0..=text.len() {
+        for part in (0..end).map(|start| &text[start..end]) {
+            let found = find(part, "", Wanted { kinds: Kinds::all(), is_for_connectors: false });
+            assert!(found.iter().all(|(span, _)| span.end <= part.len()), "{part}");
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
     #[test]
     fn spans_are_ordered_and_within_the_text(
-        parts in prop::collection::vec("[0-9]{1,6}|[ .:@()+/=\"-]|[A-Z]{1,5}|é|–|１|sk-|eyJ|Bearer|password|secret_|card |://|DE89|x|-----BEGIN PRIVATE KEY|-----END |diagnosis:", 0..40),
+        parts in prop::collection::vec("[0-9]{1,6}|[ .:@()+/=\"-]|[A-Z]{1,5}|é|–|１|sk-|eyJ|Bearer|password|--|secret_|card |://|DE89|x|-----BEGIN PRIVATE KEY|-----END |diagnosis:", 0..40),
     ) {
         let text = parts.concat();
-        let found = find(&text, "phone", Wanted { kinds: Kinds(u64::MAX), is_for_connectors: true });
+        let found = find(&text, "phone", Wanted { kinds: Kinds::all(), is_for_connectors: true });
         prop_assert!(found.iter().all(|(span, _)| text.get(span.clone()).is_some_and(|found| !found.is_empty())));
         prop_assert!(found.is_sorted_by(|earlier, later| earlier.0.end <= later.0.start));
     }

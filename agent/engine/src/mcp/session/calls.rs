@@ -43,6 +43,7 @@ pub struct Hold {
     pub caller_words: String,
     /// Who may not approve it.
     pub uid: Option<u32>,
+    pub user: Option<String>,
     pub server_id: String,
     pub server_words: String,
     pub why: String,
@@ -344,6 +345,7 @@ impl Turn<'_> {
             caller: call.caller.id.clone(),
             caller_words: words.join(", "),
             uid: client.map(|launch| launch.uid),
+            user: client.map(crate::identity::Launch::user_words),
             server_id: server.id().into(),
             server_words: server.shown(),
             why: violation.finding.description.clone(),

@@ -220,6 +220,9 @@ impl Turn<'_> {
         let (Some(filter), Some(uris)) = (request.param(&PATH[..1])?, request.param(&PATH)?) else {
             return Ok(());
         };
+        if uris.items().nth(16 * 1024).is_some() {
+            return Err(Fault::Protocol("it has more than 16384 URIs").into());
+        }
         let (mut denied, mut refusal) = (Vec::new(), None);
         for (index, uri) in uris.items().enumerate() {
             let name = uri.as_str().ok_or(Fault::Protocol("a URI in it is not a string"))?;

@@ -9,7 +9,7 @@ use crate::{
     event::Outcome,
     json::{Document, Edits, Fault, Glimpse, Skimmer, Value, repair},
     mcp::{
-        MAX_MESSAGE_BYTES, Peer,
+        CROWDED, MAX_MESSAGE_BYTES, Peer,
         message::Message,
         pending::Id,
         refusal::Refusal,
@@ -218,10 +218,7 @@ impl Turn<'_> {
 
     fn unparsed(&mut self, from: Peer, text: &[u8], fault: &Fault) {
         let skimmer = Skimmer::over(text);
-        let is_rpc = |glimpse: &Glimpse| {
-            glimpse.has_version || glimpse.is_answer || !glimpse.methods.is_empty()
-        };
-        if from == Peer::Server && !text.contains(&b'\r') && !skimmer.glimpses.iter().any(is_rpc) {
+        if from == Peer::Server && !text.contains(&b'\r') && !skimmer.may_have_rpc() {
             // Output that merely starts with a brace, such as indented JSON.
             return self.not_a_message(from, text);
         }
@@ -247,8 +244,12 @@ impl Turn<'_> {
         let Some(overflow) = slot.take_if(|_| last) else {
             return;
         };
-        let limit = MAX_MESSAGE_BYTES >> 20;
-        let why = format!("its {} bytes are over the limit of {limit} MiB", overflow.bytes);
+        let why = match overflow.bytes {
+            ..=MAX_MESSAGE_BYTES => CROWDED.into(),
+            bytes => {
+                format!("its {bytes} bytes are over the limit of {} MiB", MAX_MESSAGE_BYTES >> 20)
+            }
+        };
         let mut violation = self.own_violation(protocol_finding(from, &why));
         violation.enforced = overflow.withheld;
         if let Err(refusal) = self.record(vec![violation]) {

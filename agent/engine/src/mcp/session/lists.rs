@@ -1,5 +1,7 @@
 //! Takes denied tools, resources and prompts out of results.
 
+use std::{collections::HashMap, ops::Range};
+
 use super::{Turn, envelope::Stop};
 use crate::{
     checks::{Effect, Subject, Violation},
@@ -76,13 +78,22 @@ impl Turn<'_> {
 
     fn compare_with_pins(&self, tools: Value) -> Result<Vec<Violation>, Fault> {
         let (pins, server) = (&self.session.shared.pins, &self.session.server);
-        let mut violations = Vec::new();
+        let mut violations = Vec::<Violation>::new();
+        // A diff can be far longer than its item, so a name that is repeated gets no second one.
+        let mut changed = HashMap::<_, Range<usize>>::new();
         for (index, tool) in tools.items().enumerate() {
-            if let Some(name) = tool.text(&["name"])?
-                && let Some(diff) = pins.offer(server.pin_key(name), tool.raw())
-            {
+            let Some(name) = tool.text(&["name"])? else { continue };
+            if let Some(earlier) = changed.get(name) {
+                for violation in &mut violations[earlier.clone()] {
+                    if let Effect::Remove(indices) = &mut violation.finding.effect {
+                        indices.push(index);
+                    }
+                }
+            } else if let Some(diff) = pins.offer(server.pin_key(name), tool.raw()) {
                 let subject = Subject::ChangedTool { name, diff: &diff, index: Some(index) };
+                let first = violations.len();
                 violations.extend(self.policy.inspect(&subject, server));
+                changed.insert(name, first..violations.len());
             }
         }
         Ok(violations)

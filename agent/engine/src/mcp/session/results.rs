@@ -20,7 +20,7 @@ use crate::{
     pins::Key,
 };
 
-const MAX_NOTES: usize = 64 * 1024;
+const MAX_NOTES_PER_USER: usize = 16 * 1024;
 /// Items of one list that get an event each. Further ones are stripped all the same.
 const MAX_REPORTED: usize = 16;
 const REMOVED: &str = "[Removed by mcpward: this text looked like a prompt injection]";
@@ -46,19 +46,20 @@ impl Notes {
 
 /// Without a session id, a call comes in another branch than the list did.
 #[derive(Debug, Default)]
-pub(crate) struct ToolNotes(Mutex<HashMap<Key, Notes>>);
+pub(crate) struct ToolNotes(Mutex<HashMap<Option<u32>, HashMap<Key, Notes>>>);
 
 impl ToolNotes {
     pub fn get(&self, key: impl FnOnce() -> Key) -> Notes {
-        let notes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        (!notes.is_empty()).then(|| notes.get(&key()).copied()).flatten().unwrap_or_default()
+        let users = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (!users.is_empty()).then(key);
+        key.and_then(|key| users.get(&key.uid)?.get(&key).copied()).unwrap_or_default()
     }
 
     fn set(&self, key: Key, new: Notes) {
-        let mut notes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if notes.len() >= MAX_NOTES {
-            // Those of the user who filled it go first.
-            notes.retain(|known, _| known.uid != key.uid);
+        let mut users = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let notes = users.entry(key.uid).or_default();
+        if notes.len() >= MAX_NOTES_PER_USER {
+            notes.clear();
         }
         if new == Notes::default() {
             notes.remove(&key)

@@ -64,17 +64,19 @@ fn audience(policy: &Shadow) -> String {
 }
 
 pub fn choices(definitions: &Definitions, target: Option<&Target>) -> Vec<Choice> {
-    let choice = |staged: &Staged<Shadow>| {
-        let policy = staged.versions().find(|policy| policy.action == Action::Block)?;
-        Some(Choice {
-            id: policy.id.into(),
-            name: policy.name.clone(),
-            audience: audience(policy),
-            blocks_all: policy.disposition == Disposition::BlockAll,
-            admits: target.is_some_and(|target| policy.admits(target)),
-        })
+    let choice = |policy: &Shadow| Choice {
+        id: policy.id.into(),
+        name: policy.name.clone(),
+        audience: audience(policy),
+        blocks_all: policy.disposition == Disposition::BlockAll,
+        admits: target.is_some_and(|target| policy.admits(target)),
     };
-    definitions.policies.iter().filter_map(choice).collect()
+    // A rollout's two versions are one policy, unless one is replacing the other.
+    let all = definitions.policies.iter().flat_map(Staged::versions);
+    let mut choices: Vec<_> =
+        all.filter(|policy| policy.action == Action::Block).map(choice).collect();
+    choices.dedup_by(|later, earlier| later.id == earlier.id);
+    choices
 }
 
 pub fn policies(work: &mut Work, _: &str) -> Outcome<Content> {

@@ -2,11 +2,13 @@
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Uri,
-    header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING, UPGRADE},
+    header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING},
 };
 use mcpward_engine::web::{self, Location};
 
-use super::super::{Conduit, MAX_HEAD_BYTES, MAX_HEADERS, streams::HTTP2_PREFACE};
+use super::super::{
+    Conduit, MAX_HEAD_BYTES, MAX_HEADERS, streams::HTTP2_PREFACE, upgrades_to_http2,
+};
 
 /// A longer JSON body is left to hyper.
 const MAX_BODY_BYTES: u64 = 1 << 20;
@@ -74,7 +76,25 @@ fn first(conduit: &Conduit, bytes: &[u8]) -> Next {
         {
             Next::Judged
         }
-        _ => Next::Foreign,
+        _ => malformed(bytes),
+    }
+}
+
+/// Some servers take any blanks between the words of a request line.
+fn malformed(bytes: &[u8]) -> Next {
+    let text = bytes.trim_ascii_start();
+    let end = text.iter().position(|byte| {
+        !byte.is_ascii_graphic() && !b" \t\x0b\x0c\r".contains(byte) && byte.is_ascii()
+    });
+    let line = &text[..end.unwrap_or(text.len())];
+    if !line.first().is_none_or(u8::is_ascii_alphabetic) {
+        Next::Foreign
+    } else if line.windows(5).any(|part| part.eq_ignore_ascii_case(b"HTTP/")) {
+        Next::Judged
+    } else if end.is_none() {
+        if bytes.len() < MAX_HEAD_BYTES { Next::Unclear } else { Next::Judged }
+    } else {
+        Next::Foreign
     }
 }
 
@@ -95,11 +115,7 @@ fn request_kind(
         Some((HeaderName::try_from(field.name).ok()?, HeaderValue::from_bytes(field.value).ok()?))
     };
     let headers: HeaderMap = request.headers.iter().map(field).collect::<Option<_>>()?;
-    let to_http2 = headers
-        .get_all(UPGRADE)
-        .iter()
-        .any(|value| value.as_bytes().to_ascii_lowercase().windows(2).any(|part| part == b"h2"));
-    if to_http2
+    if upgrades_to_http2(&headers)
         || headers.contains_key(EXPECT)
         || headers.contains_key(CONTENT_ENCODING)
         || web::is_mcp(&headers, b"", false)

@@ -52,11 +52,8 @@ pub async fn serve(
                 };
                 (client, buffer) = plain;
             }
-            Some(Next::Tunnel { head, target }) if server.is_some() => {
-                let (request, server) = (
-                    buffer.split_to(head).freeze(),
-                    server.as_mut().ok_or(io::ErrorKind::NotConnected)?,
-                );
+            Some(Next::Tunnel { head, target }) if let Some(server) = &mut server => {
+                let request = buffer.split_to(head).freeze();
                 let (is_open, response) = open_tunnel(server, &request).await?;
                 client.write_all(&response).await?;
                 is_used = !is_open;

@@ -8,7 +8,10 @@ use http::HeaderMap;
 use mcpward_engine::mcp::MAX_MESSAGE_BYTES;
 use tokio::sync::mpsc;
 
-use crate::worker::http::bodies::{self, Chunks, TOO_LARGE};
+use crate::worker::{
+    claim::Claim,
+    http::bodies::{self, Chunks},
+};
 
 /// The part of a body that is kept once it cannot be read whole.
 const START_BYTES: usize = 4096;
@@ -16,12 +19,13 @@ const START_BYTES: usize = 4096;
 pub struct Body {
     decoder: Option<(mpsc::UnboundedSender<Bytes>, Chunks)>,
     bytes: BytesMut,
+    claim: Claim,
     /// Why the rest is dropped.
     fault: Option<String>,
 }
 
 impl Body {
-    pub fn new(headers: &HeaderMap) -> Self {
+    pub fn new(headers: &HeaderMap, claim: Claim) -> Self {
         let decoder = headers.contains_key(http::header::CONTENT_ENCODING).then(|| {
             let (sender, mut coded) = mpsc::unbounded_channel();
             let coded =
@@ -30,7 +34,7 @@ impl Body {
         });
         let (decoder, fault) =
             decoder.transpose().map_or_else(|why| (None, Some(why)), |decoder| (decoder, None));
-        Self { decoder, bytes: BytesMut::new(), fault }
+        Self { decoder, bytes: BytesMut::new(), claim, fault }
     }
 
     pub fn push(&mut self, bytes: Bytes) {
@@ -51,8 +55,9 @@ impl Body {
                 }
             }
         }
-        if self.bytes.len() > MAX_MESSAGE_BYTES {
-            (self.bytes, self.fault) = (self.bytes[..START_BYTES].into(), Some(TOO_LARGE.into()));
+        if let Err(why) = self.claim.admit(self.bytes.len()) {
+            (self.bytes, self.fault) = (self.bytes[..START_BYTES].into(), Some(why.into()));
+            self.claim.limit(0);
         }
     }
 
@@ -71,6 +76,7 @@ impl Body {
 
     /// What has come since the last call.
     pub fn take(&mut self) -> Result<Bytes, &str> {
+        self.claim.limit(0);
         self.fault.as_deref().map_or_else(|| Ok(std::mem::take(&mut self.bytes).freeze()), Err)
     }
 }

@@ -24,7 +24,11 @@ use mcpward_engine::{
 
 use self::{body::Body, response::Response};
 use super::{Conduit, Link, Web, answer::Exchange, conversations::Conversation, place::Call};
-use crate::{process::Process, protocol::Way, worker::relayed::locate};
+use crate::{
+    process::Process,
+    protocol::Way,
+    worker::{claim::Claim, relayed::locate},
+};
 
 /// Past this many open requests on one connection, the oldest is forgotten.
 const MAX_STREAMS: usize = 1024;
@@ -128,7 +132,7 @@ impl Connection {
                 if self.streams.len() == MAX_STREAMS {
                     self.streams.pop_first();
                 }
-                let body = Body::new(&head.headers);
+                let body = Body::new(&head.headers, Claim::new(&self.caller));
                 self.streams.insert(id, Stream::Request(head.into(), body));
             }
             Part::Data(from, id, bytes) => match (from, self.streams.get_mut(&id)) {

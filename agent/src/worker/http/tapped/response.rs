@@ -5,7 +5,6 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use http::{Method, StatusCode};
 use mcpward_engine::{
-    mcp::MAX_MESSAGE_BYTES,
     policy::Policy,
     web::{
         self,
@@ -14,7 +13,13 @@ use mcpward_engine::{
 };
 
 use super::body::Body;
-use crate::worker::http::{answer::Exchange, bodies::TOO_LARGE, events::MAX_PRELUDE_BYTES};
+use crate::worker::{
+    claim::Claim,
+    http::{answer::Exchange, events::FRAMING_BYTES},
+};
+
+/// A stream that has named no endpoint within this many bytes is copied no further.
+const MAX_PRELUDE_BYTES: usize = 16 * 1024;
 
 pub struct Response {
     exchange: Exchange,
@@ -23,6 +28,8 @@ pub struct Response {
     body: Option<Body>,
     /// `None` unless it is a stream of events.
     events: Option<Framer>,
+    /// For the event that is unfinished.
+    claim: Claim,
     has_type: bool,
     /// The next event may be the rest of one whose start is missing.
     is_torn: bool,
@@ -32,6 +39,7 @@ pub struct Response {
 impl Response {
     pub fn new(exchange: Exchange) -> Self {
         Self {
+            claim: exchange.conduit.claim(),
             exchange,
             status: StatusCode::OK,
             body: None,
@@ -45,7 +53,7 @@ impl Response {
     /// Returns whether its body is of interest.
     pub fn begin(&mut self, policy: &Policy, head: http::Response<()>, time: SystemTime) -> bool {
         let (exchange, headers) = (&mut self.exchange, head.headers());
-        (self.status, self.body) = (head.status(), Some(Body::new(headers)));
+        (self.status, self.body) = (head.status(), Some(Body::new(headers, self.claim.beside())));
         self.has_type = headers.contains_key(http::header::CONTENT_TYPE);
         self.events = web::is_event_stream(headers).then(Framer::default);
         let Some(conversation) = exchange.conversation.clone() else {
@@ -79,8 +87,8 @@ impl Response {
         while let Some(block) = framer.next_block() {
             self.judge_event(policy, &block, time);
         }
-        if framer.pending().len() > MAX_MESSAGE_BYTES + MAX_PRELUDE_BYTES {
-            fault = Some(TOO_LARGE.into());
+        if let Err(why) = self.claim.admit(framer.pending().len().saturating_sub(FRAMING_BYTES)) {
+            fault = Some(why.into());
         }
         self.events = Some(framer);
         fault.iter().for_each(|why| self.unreadable(policy, why, time));
