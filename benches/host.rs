@@ -47,6 +47,7 @@ pub fn obey() -> Result<()> {
             ["read"] => (0..SYSCALLS)
                 .try_for_each(|_| rustix::io::read(&zero, &mut [0; 64]).map(drop))
                 .map(|()| None)?,
+            ["crowd"] => rustix::io::fcntl_dupfd_cloexec(&zero, 100).map(|_| None)?,
             ["build"] => build().map(|()| None)?,
             _ => bail!("no such job: {job}"),
         };
@@ -73,13 +74,14 @@ fn ask(helper: &mut Route, job: &str) -> Result<f64> {
     Ok(helper.ask(job)?.trim().parse()?)
 }
 
+/// Forked by a shell, since a child of the agent's would have a table as large as that one's.
+fn helper() -> Result<Line> {
+    Ok(Line::after(&["sh", "-c", r#""$@"; exit"#, "sh"], &Line::own(&["helper"])?.0))
+}
+
 fn under_agent() -> Result<Route> {
-    let mut helper = Route::start(&Line::own(&["helper"])?.under_agent(&[
-        "--policy",
-        "policy.yaml",
-        "--state-dir",
-        "host",
-    ]))?;
+    let mut helper =
+        Route::start(&helper()?.under_agent(&["--policy", "policy.yaml", "--state-dir", "host"]))?;
     ask(&mut helper, "getppid").map(|_| helper)
 }
 
@@ -124,12 +126,11 @@ fn bystanders() -> Result<()> {
         )
     };
     fs::write("unit.c", headers.into_iter().chain((0..12).map(function)).collect::<String>())?;
-    let jobs = ["getppid", "read", "build"];
+    let jobs = ["getppid", "read", "build", "crowd", "read"];
     let mut samples = jobs.map(|_| [Vec::new(), Vec::new()]);
     for _ in 0..ROUNDS {
         for side in 0..2 {
-            let mut helper =
-                if side == 0 { Route::start(&Line::own(&["helper"])?)? } else { under_agent()? };
+            let mut helper = if side == 0 { Route::start(&helper()?)? } else { under_agent()? };
             thread::sleep(Duration::from_millis(200));
             for (job, samples) in jobs.iter().zip(&mut samples) {
                 samples[side].push(ask(&mut helper, job)?);
@@ -137,9 +138,11 @@ fn bystanders() -> Result<()> {
             helper.finish()?;
         }
     }
-    let [getppid, read, [plain, watched]] =
+    let [getppid, read, [plain, watched], _, crowded] =
         samples.map(|sides| sides.map(|mut samples| median(&mut samples)));
-    for (name, sides) in [("`getppid`", getppid), ("`read`", read)] {
+    for (name, sides) in
+        [("`getppid`", getppid), ("`read`", read), ("`read`, past 64 descriptors", crowded)]
+    {
         let [plain, watched] = sides.map(|micros| micros * 1000.0 / f64::from(SYSCALLS));
         row(
             &format!("Added to another program's {name}"),

@@ -59,7 +59,7 @@ pub fn serve() -> Result<()> {
 pub struct Line(pub Vec<String>);
 
 impl Line {
-    fn after(words: &[&str], rest: &[String]) -> Self {
+    pub fn after(words: &[&str], rest: &[String]) -> Self {
         Self(words.iter().map(|word| word.to_string()).chain(rest.iter().cloned()).collect())
     }
 

@@ -29,6 +29,5 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         json!({"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": text}]}});
     Rehearsal::new(&POLICY, &Profile::default())
         .exchange(&call.to_string(), Some(&result.to_string()));
-    Review::arguments(text);
     Review::diff(text);
 });

@@ -92,7 +92,9 @@ impl Database {
             "env"
         };
         let bin = format!("{prefix} {}", bin.display());
-        scene.run(&format!("{bin}/initdb -U fleet -A trust -E UTF8 --no-sync data")).success();
+        scene
+            .run(&format!("{bin}/initdb -U fleet -A trust --locale C.UTF-8 --no-sync data"))
+            .success();
         let postgres =
             scene.start(&format!("{bin}/postgres -D data -p {port} -h 127.0.0.1 -k '' -F {flags}"));
         postgres.await_stderr("ready to accept connections");

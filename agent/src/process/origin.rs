@@ -3,7 +3,6 @@
 use std::{
     collections::HashMap,
     fs,
-    path::PathBuf,
     sync::Mutex,
     time::{Duration, Instant},
 };
@@ -18,11 +17,11 @@ use crate::lock;
 const NAME_AGE: Duration = Duration::from_secs(60);
 
 pub fn origin_of(process: &Process) -> Option<Origin> {
-    let status = process.status().ok()?;
+    let (status, cgroup) = (process.status().ok()?, cgroup_of(process));
     let origin = Origin {
         groups: group_words([status.rgid].into_iter().chain(status.groups)),
-        cgroup: cgroup_of(process).map(|path| path.to_string_lossy().into_owned()),
-        container: container_of(process),
+        container: cgroup.as_deref().and_then(container_in),
+        cgroup,
     };
     // Otherwise its pid may be another's by now.
     process.is_alive().then_some(origin)
@@ -51,21 +50,12 @@ pub fn group_words(groups: impl Iterator<Item = u32>) -> Vec<String> {
 }
 
 /// Every container runtime names the cgroup after the container's 64-digit id.
-pub fn container_of(process: &Process) -> Option<String> {
-    let cgroup = cgroup_of(process)?;
-    cgroup
-        .to_str()?
-        .rsplit(|c: char| !c.is_ascii_hexdigit())
-        .find(|word| word.len() == 64)
-        .map(str::to_owned)
+pub fn container_in(cgroup: &str) -> Option<String> {
+    cgroup.rsplit(|c: char| !c.is_ascii_hexdigit()).find(|word| word.len() == 64).map(str::to_owned)
 }
 
 /// The kubelet names a pod's cgroup after its uid, with `_` for `-` under systemd.
-pub fn pod_of(process: &Process) -> Option<String> {
-    pod_in(cgroup_of(process)?.to_str()?)
-}
-
-fn pod_in(cgroup: &str) -> Option<String> {
+pub fn pod_in(cgroup: &str) -> Option<String> {
     let names = cgroup.split('/').skip_while(|name| !name.contains("kubepods"));
     let uid = |name: &str| {
         uuid::Uuid::try_parse(
@@ -76,7 +66,7 @@ fn pod_in(cgroup: &str) -> Option<String> {
     names.filter_map(uid).last().map(|uid| uid.to_string())
 }
 
-pub fn cgroup_of(process: &Process) -> Option<PathBuf> {
+pub fn cgroup_of(process: &Process) -> Option<String> {
     let lines = fs::read_to_string(process.path("cgroup")).ok()?;
-    lines.lines().find_map(|line| line.strip_prefix("0::")).map(PathBuf::from)
+    lines.lines().find_map(|line| line.strip_prefix("0::")).map(String::from)
 }

@@ -11,7 +11,7 @@ use mcpward_engine::identity::{Identity, Launch, Origin, base_name, launchers};
 use serde::{Deserialize, Serialize};
 
 use super::scope::Scope;
-use crate::process::origin::{container_of, origin_of, pod_of};
+use crate::process::origin::{cgroup_of, container_in, origin_of, pod_in};
 use crate::{
     lock,
     process::{Process, child::user_name, files},
@@ -205,16 +205,16 @@ impl Chain {
             .iter()
             .position(|&pid| pid == self.head().pid)
             .map_or(0, |index| index + 1);
-        let (reader, client_pid) =
-            (Process::open(self.reader).ok(), self.ancestors.get(above_head).copied());
+        let cgroup = Process::open(self.reader).ok().as_ref().and_then(cgroup_of);
+        let client_pid = self.ancestors.get(above_head).copied();
         Identity {
             chain: self.launches(),
             pid: Some(self.reader),
             client_pid,
             client: client_pid
                 .and_then(|pid| Some(Process::open(pid).ok()?.command_line()?.program())),
-            container: reader.as_ref().and_then(container_of),
-            pod: reader.as_ref().and_then(pod_of),
+            container: cgroup.as_deref().and_then(container_in),
+            pod: cgroup.as_deref().and_then(pod_in),
             origin: self.origin(client_pid).unwrap_or_default(),
             ..Identity::default()
         }

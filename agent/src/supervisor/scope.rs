@@ -42,7 +42,7 @@ impl Scope {
         match self {
             Self::Host => true,
             Self::Cgroup(cgroup) => {
-                cgroup_of(process).is_some_and(|name| name.starts_with(&cgroup.name))
+                cgroup_of(process).is_some_and(|name| Path::new(&name).starts_with(&cgroup.name))
             }
         }
     }
@@ -104,7 +104,7 @@ impl Cgroup {
     /// Makes a cgroup below the agent's own, so that the limits on that still hold.
     pub fn create() -> Result<Self> {
         let own = cgroup_of(&Process::open(std::process::id())?).unwrap_or_default();
-        let name = own.join(format!("mcpward-exec-{}", uuid::Uuid::new_v4().simple()));
+        let name = Path::new(&own).join(format!("mcpward-exec-{}", uuid::Uuid::new_v4().simple()));
         let folder = mounts()?
             .iter()
             .find_map(|(point, top)| Some(point.join(name.strip_prefix(top).ok()?)));

@@ -40,6 +40,7 @@ const PIPE_BYTES: usize = 1 << 20;
 pub type Inodes = [u64; 2];
 
 /// A descriptor that is to be replaced.
+#[derive(Clone, Copy)]
 struct Slot {
     stream: Stream,
     /// 0 for stdin, 1 for stdout.
@@ -63,6 +64,8 @@ fn slots(process: &Process, inodes: Inodes) -> Vec<Slot> {
 /// A splice that is ready to be made. Dropping it changes nothing.
 pub struct Splice {
     inodes: Inodes,
+    /// The reader's.
+    own: Vec<Slot>,
     /// The other processes that hold the channel, stopped.
     others: Vec<(Process, Tracee)>,
     /// What the server will hold.
@@ -94,12 +97,12 @@ impl Splice {
                 )));
             }
         }
+        let own = slots(reader, inodes);
         let original = |side: usize| {
-            let holders = std::iter::once(reader).chain(others.iter().map(|(process, _)| process));
-            let mut found = holders.flat_map(|process| {
+            let of_others = others.iter().flat_map(|(process, _)| {
                 slots(process, inodes).into_iter().map(move |slot| (process, slot))
             });
-            let (process, slot) = found
+            let (process, slot) = (own.iter().map(|slot| (reader, *slot)).chain(of_others))
                 .find(|(_, slot)| slot.stream.inode == inodes[side])
                 .ok_or_else(|| io::Error::other("its stdout is closed"))?;
             Ok::<_, io::Error>((process.take(slot.stream.number)?, slot))
@@ -117,15 +120,15 @@ impl Splice {
             far_in,
             far_out,
         ];
-        Ok(Self { inodes, others, inner: [inner_in, inner_out], outer })
+        Ok(Self { inodes, own, others, inner: [inner_in, inner_out], outer })
     }
 
     /// Swaps the descriptors, and makes the reader repeat its read on the new stdin.
     pub fn commit(&mut self, reader: &Process, tracee: &mut Tracee) -> io::Result<()> {
         let inner = [self.inner[0].as_fd(), self.inner[1].as_fd()];
-        swap(reader, tracee, self.inodes, inner)?;
+        swap(reader, tracee, &self.own, inner)?;
         for (process, tracee) in &mut self.others {
-            swap(process, tracee, self.inodes, inner)?;
+            swap(process, tracee, &slots(process, self.inodes), inner)?;
         }
         tracee.rewind()
     }
@@ -164,10 +167,9 @@ fn for_worker(original: OwnedFd, slot: &Slot, access: OFlags) -> io::Result<Owne
 fn swap(
     process: &Process,
     tracee: &mut Tracee,
-    inodes: Inodes,
+    slots: &[Slot],
     inner: [BorrowedFd; 2],
 ) -> io::Result<()> {
-    let slots = slots(process, inodes);
     let mut registrations = process.epoll_registrations()?;
     registrations.retain(|entry| {
         slots
@@ -180,7 +182,7 @@ fn swap(
         libc::SYS_mmap,
         &[0, PAGE, protection, (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64, u64::MAX, 0],
     )?;
-    let old_limit = make_room(process, tracee, page, &slots)?;
+    let old_limit = make_room(process, tracee, page, slots)?;
 
     // epoll keys an entry by file and number, so each would go on watching the old file.
     let mut removed = Vec::new();

@@ -53,6 +53,8 @@ pub struct Tracee {
     resume_with: RegisterSet,
     /// Its own signal mask, while ours is in place.
     own_mask: Option<u64>,
+    /// On its way to any syscall the thread takes our SIGCONT, which [`Self::call`] discards.
+    has_our_signal: bool,
     instruction: u64,
     options: Options,
     memory: File,
@@ -73,6 +75,7 @@ impl Tracee {
             threads: Vec::new(),
             resume_with: bytemuck::Zeroable::zeroed(),
             own_mask: None,
+            has_our_signal: false,
             instruction: 0,
             options: Options::PTRACE_O_TRACESYSGOOD
                 | if filtered { SUSPEND_SECCOMP } else { Options::empty() },
@@ -203,9 +206,8 @@ impl Tracee {
     pub fn end_stop(&mut self, process: &Process) -> io::Result<()> {
         self.take_over(!(1 << (libc::SIGCONT - 1)))?;
         sys::signal_thread(process.pid(), self.threads[0], Signal::SIGCONT)?;
-        // On its way to any syscall the thread takes the signal, which `call` then discards.
-        self.call(libc::SYS_getpid, &[])?;
-        self.take_over(u64::MAX)
+        self.has_our_signal = true;
+        Ok(())
     }
 
     /// Keeps signal handlers from running on our registers.
@@ -229,6 +231,9 @@ impl Tracee {
         // One stop on the way in, and one on the way out.
         for _ in 0..2 {
             self.run_to_syscall_stop(thread)?;
+        }
+        if std::mem::take(&mut self.has_our_signal) {
+            sys::swap_signal_mask(thread, u64::MAX)?;
         }
         match sys::registers(thread)?.general.result() {
             error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
@@ -260,6 +265,9 @@ impl Tracee {
 impl Drop for Tracee {
     /// Each step fails only if the thread has died.
     fn drop(&mut self) {
+        if self.has_our_signal {
+            let _ = self.call(libc::SYS_getpid, &[]);
+        }
         if let (Some(mask), Some(&thread)) = (self.own_mask, self.threads.first()) {
             let _ = sys::set_registers(thread, self.resume_with);
             let _ = sys::swap_signal_mask(thread, mask);

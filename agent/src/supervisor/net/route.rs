@@ -14,7 +14,7 @@ use rustix::{event::PollFlags, io::Errno};
 
 use super::wait_for;
 use crate::{
-    process::origin::{container_of, origin_of, pod_of},
+    process::origin::{origin_of, pod_in},
     process::{Process, child::user_name},
     supervisor::Agent,
     sys::{self, Credentials},
@@ -35,12 +35,13 @@ pub fn caller(process: Option<&Process>, pid: u32, uid: u32, name: &str) -> Iden
     let launch = process
         .and_then(Process::command_line)
         .unwrap_or_else(|| Launch { command: name.into(), ..Launch::default() });
+    let origin = process.and_then(origin_of).unwrap_or_default();
     Identity {
         pid: Some(pid),
         client: Some(launch.program()).filter(|program| !program.is_empty()),
-        container: process.and_then(container_of),
-        pod: process.and_then(pod_of),
-        origin: process.and_then(origin_of).unwrap_or_default(),
+        container: origin.container.clone(),
+        pod: origin.cgroup.as_deref().and_then(pod_in),
+        origin,
         caller: Some(Launch { uid, user: user_name(uid), ..launch }),
         ..Identity::default()
     }
