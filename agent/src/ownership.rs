@@ -2,15 +2,16 @@
 //! orders from no other, and root writes nowhere else.
 
 use std::{
+    ffi::OsStr,
     fs, io,
     os::{
         fd::{AsFd, OwnedFd},
-        unix::fs::MetadataExt,
+        unix::{ffi::OsStrExt, fs::MetadataExt},
     },
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{CWD, FileType, Mode, OFlags, StatVfsMountFlags};
+use rustix::fs::{FileType, Mode, OFlags, StatVfsMountFlags};
 
 use crate::policy_files::Invalid;
 
@@ -67,33 +68,46 @@ fn flaw(path: &Path, links: usize) -> io::Result<Option<(PathBuf, &'static str, 
     Ok(None)
 }
 
-/// A handle on what `path` leads to. Root follows no link that another user could have put there.
-pub fn resolve(from: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
-    let open = |folder: &OwnedFd, name: &Path, more| {
-        rustix::fs::openat(folder, name, OFlags::PATH | OFlags::CLOEXEC | more, Mode::empty())
-    };
-    let start = rustix::fs::openat(from, ".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    path.iter().map(Path::new).try_fold(start, |folder, name| {
-        let next = open(&folder, name, OFlags::NOFOLLOW)?;
-        let status = rustix::fs::fstat(&next)?;
-        if FileType::from_raw_mode(status.st_mode) != FileType::Symlink {
-            Ok(next)
-        } else if rustix::process::geteuid().is_root()
-            && (status.st_uid != 0 || !is_roots(&folder)?)
-        {
-            Err(io::Error::other(format!(
-                "{} is a link that a user other than root could have made; give the real path",
-                name.display()
-            )))
-        } else {
-            Ok(open(&folder, name, OFlags::empty())?)
+/// The folder in which `path` ends, and its name there, which need not exist. Root follows no link
+/// that another user could have put on the way.
+pub fn locate(path: &Path) -> io::Result<(OwnedFd, PathBuf)> {
+    const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+    let backwards = |path: &Path| path.iter().rev().map(PathBuf::from).collect::<Vec<_>>();
+    let mut folder =
+        rustix::fs::open(if path.is_absolute() { "/" } else { "." }, HANDLE, Mode::empty())?;
+    let (mut rest, mut links) = (backwards(path), 0);
+    loop {
+        let name = rest.pop().unwrap_or(".".into());
+        let found =
+            rustix::fs::openat(&folder, &name, HANDLE | without_links(&folder)?, Mode::empty());
+        let status = found.as_ref().ok().map(rustix::fs::fstat).transpose()?;
+        match status.filter(|status| FileType::from_raw_mode(status.st_mode) == FileType::Symlink) {
+            None if rest.is_empty() => return Ok((folder, name)),
+            None => folder = found?,
+            Some(_) if links == MAX_LINKS => return Err(rustix::io::Errno::LOOP.into()),
+            Some(link)
+                if rustix::process::geteuid().is_root()
+                    && (link.st_uid != 0 || !is_roots(&folder)?) =>
+            {
+                return Err(io::Error::other(format!(
+                    "{} is a link that a user other than root could have made; give the real path",
+                    name.display()
+                )));
+            }
+            Some(_) => {
+                let target = rustix::fs::readlinkat(found?, "", [])?;
+                rest.extend(backwards(OsStr::from_bytes(target.as_bytes()).as_ref()));
+                links += 1;
+            }
         }
-    })
+    }
 }
 
-/// The same for the folder that `path` is in.
-pub fn folder_of(path: &Path) -> io::Result<OwnedFd> {
-    resolve(CWD, path.parent().unwrap_or(path))
+/// The flag that keeps a link in `folder` from being followed. Those in `/proc` are the kernel's, and
+/// only it can follow them.
+pub fn without_links(folder: impl AsFd) -> io::Result<OFlags> {
+    let is_proc = rustix::fs::fstatfs(folder)?.f_type == rustix::fs::PROC_SUPER_MAGIC;
+    Ok(if is_proc { OFlags::empty() } else { OFlags::NOFOLLOW })
 }
 
 /// Whether only root can replace root's entries in it.

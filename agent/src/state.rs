@@ -92,7 +92,7 @@ impl State {
     pub fn folder(&self) -> Result<PathBuf> {
         let folder = self.place()?;
         let mode = if rustix::process::geteuid().is_root() { 0o711 } else { 0o700 };
-        let made = match ownership::resolve(rustix::fs::CWD, &folder) {
+        let made = match ownership::locate(&folder) {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error),
             _ => DirBuilder::new().recursive(true).mode(mode).create(&folder),
         };

@@ -121,13 +121,28 @@ fn root_writes_nowhere_that_a_users_link_leads() {
     let events = "--state-dir state --events home/logs/events";
     run(events, "mv logs old && ln -s ../roots logs && ln -s ../roots/file link && sleep 1")
         .success();
-    for flags in [events, "--state-dir state --events home/link", "--state-dir home/logs/state"] {
+    scene.run("ln -s home/logs chained").success();
+    for flags in [
+        events,
+        "--state-dir state --events chained/events",
+        "--state-dir state --events home/link",
+        "--state-dir home/logs/state",
+    ] {
         run(flags, "true").assert_failed(1, "give the real path");
     }
     assert_eq!(scene.run("ls roots").success(), "file\n");
-    scene.run("ln -s roots own").success();
-    run("--state-dir state --events own/events", "true").success();
+    scene.run("sh -c 'ln -s roots own && ln -s own/events dangling'").success();
+    run("--state-dir state --events dangling", "true").success();
     assert!(scene.path("roots/events").exists());
+
+    // Nor does a user need the working folder, which `sudo -u` leaves as it was.
+    let (home, policy) = (scene.path("home"), scene.path("policy"));
+    let line = format!(
+        "cd roots && exec setpriv --reuid 54321 /proc/self/fd/3 proxy {} --state-dir {home}/state --events {home}/events -- true 3< {AGENT}",
+        policy.display(),
+        home = home.display()
+    );
+    scene.run(&format!("sh -c {}", quote(&line))).success();
 }
 
 #[test]

@@ -179,6 +179,10 @@ fn a_credential_is_one_hosts_and_can_be_revoked(database: Database) {
         stranger.post(ENROL, json!({"token": token, "about": {}})).fails(401, "token is wrong");
     }
     stranger.check_in().fails(401, "not enrolled");
+    let copied = mcpward_engine::fleet::digest(&first.credential["Bearer ".len()..]);
+    stranger
+        .post(ENROL, json!({"token": TOKEN, "former": copied, "about": {"name": "a copy"}}))
+        .ok();
     second.report(json!({"host": first.enrolled["host"], "about": {"name": "a"}, "violations": [violation(1, "blocked")]}));
     assert_eq!(
         fleet.list("fleet.listViolations", "violations")[0]["host_id"],

@@ -20,10 +20,11 @@ use rustix::{
 };
 
 use super::outlet::{Sink, Undelivered};
-use crate::{lock, ownership, process::descriptors::reopen};
+use crate::{lock, ownership};
 
 /// Older files are `NAME.1` to `NAME.5`.
 pub const KEPT_FILES: u32 = 5;
+const APPENDING: OFlags = OFlags::WRONLY.union(OFlags::APPEND).union(OFlags::CLOEXEC);
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// Where events are appended.
@@ -41,12 +42,8 @@ pub fn numbered(path: &Path, number: u32) -> PathBuf {
     path.with_added_extension(number.to_string())
 }
 
-fn name(path: &Path) -> &Path {
-    path.file_name().map_or(Path::new("."), Path::new)
-}
-
 fn create(folder: &OwnedFd, name: &Path, owner: Option<(u32, u32)>) -> io::Result<File> {
-    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let flags = APPENDING | OFlags::CREATE | OFlags::EXCL;
     let file = rustix::fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?;
     let (uid, gid) = owner.unzip();
     std::os::unix::fs::fchown(&file, uid, gid).map(|()| file.into())
@@ -57,14 +54,14 @@ impl EventFile {
         let Some(path) = &self.path else {
             return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
         };
-        let opened = ownership::folder_of(path).and_then(|folder| {
-            create(&folder, name(path), self.owner).or_else(|refusal| {
-                match ownership::resolve(&folder, name(path)) {
-                    Ok(found) => Ok(reopen(found, OFlags::WRONLY | OFlags::APPEND)?.into()),
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => Err(refusal),
-                    Err(error) => Err(error),
+        let opened = ownership::locate(path).and_then(|(folder, name)| {
+            let flags = APPENDING | ownership::without_links(&folder)?;
+            match create(&folder, &name, self.owner) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    Ok(rustix::fs::openat(&folder, &name, flags, Mode::empty())?.into())
                 }
-            })
+                created => created,
+            }
         });
         opened.with_context(|| format!("cannot open the event file {}", path.display()))
     }
@@ -95,7 +92,8 @@ impl EventFile {
     }
 
     fn turn(&self, path: &Path, file: &File) -> Result<Option<File>> {
-        let (own, folder, name) = (file.metadata()?, ownership::folder_of(path)?, name(path));
+        let (own, (folder, name)) = (file.metadata()?, ownership::locate(path)?);
+        let name = name.as_path();
         let is_current = || {
             rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW)
                 .is_ok_and(|named| (named.st_dev, named.st_ino) == (own.dev(), own.ino()))
@@ -117,8 +115,7 @@ impl EventFile {
             return Ok(None);
         }
         // Whoever can write the folder must not choose what root appends to.
-        let flags =
-            OFlags::WRONLY | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let flags = APPENDING | OFlags::NOFOLLOW | OFlags::NONBLOCK;
         match rustix::fs::openat(&folder, name, flags, Mode::empty()).map(File::from) {
             Ok(next) => Ok(next
                 .metadata()

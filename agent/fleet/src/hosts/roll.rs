@@ -8,7 +8,7 @@ use crate::{
     failure::{Failure, Outcome},
     fleet::lock_changes,
     inventory::ingest::MAX_AGE,
-    values::{Time, random},
+    values::{Time, random, tidy},
 };
 
 const MAX_HOSTS: i64 = 1_000_000;
@@ -29,9 +29,9 @@ pub fn add(link: &mut Link, credential: &str, former: Option<&str>, about: &Abou
         params![random(8), credential, super::stored_labels(&about.labels)?, Time::now()],
     )?;
     let Some(new) = added else { return Ok(()) };
-    let lock =
-        "UPDATE hosts SET sequence = sequence WHERE credential = ?1 AND id != ?2 RETURNING id";
-    match link.first::<String>(lock, params![former, new])? {
+    // A copy of a state folder has the same credential, and must not put out its original.
+    let lock = "UPDATE hosts SET sequence = sequence WHERE credential = ?1 AND id != ?2 AND (name = ?3 OR revoked_at IS NOT NULL) RETURNING id";
+    match link.first::<String>(lock, params![former, new, tidy(&about.name, 253)])? {
         Some(old) => Ok(succeed(link, &old, &new)?),
         None if count(link, 1)? > MAX_HOSTS => {
             Err(Failure::forbidden(format!("{MAX_HOSTS} hosts have enrolled already")))
@@ -64,7 +64,7 @@ fn remove(link: &mut Link, host: &str) -> Result<()> {
 pub fn expire(link: &mut Link) -> Outcome<bool> {
     lock_changes(link)?;
     let gone: Vec<String> = link.all(
-        "SELECT id FROM hosts WHERE last_contact < ?1 AND sightings = 0 LIMIT 256",
+        "DELETE FROM hosts WHERE sightings = 0 AND id IN (SELECT id FROM hosts WHERE last_contact < ?1 AND sightings = 0 LIMIT 256) RETURNING id",
         params![Time::now().0 - MAX_AGE],
     )?;
     gone.iter().try_for_each(|host| remove(link, host))?;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     db::{Link, params},
     failure::Outcome,
-    fleet::Work,
+    fleet::{Work, lock_changes},
     values::{DAY, HOUR, Time, tidy},
 };
 
@@ -69,6 +69,8 @@ pub fn store(
 
 /// Returns whether there may be more to do.
 pub fn expire(link: &mut Link) -> Outcome<bool> {
+    // A host that enrols again moves its rows, in another order.
+    lock_changes(link)?;
     let before = Time::now().0 - MAX_AGE;
     link.run("DELETE FROM trend WHERE hour < ?1", params![before / HOUR])?;
     let sql = "DELETE FROM violations WHERE (host, sequence) IN (SELECT host, sequence FROM violations WHERE time < ?1 LIMIT 2000) RETURNING sequence";

@@ -7,10 +7,10 @@ use futures_util::{StreamExt, stream};
 use http::{
     HeaderValue, Method, Request, Response, StatusCode, header::RETRY_AFTER, request::Parts,
 };
-use http_body_util::{BodyExt, Limited};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use mcpward_engine::{
-    mcp::{MAX_MESSAGE_BYTES, Reply},
+    mcp::Reply,
     model::{self, Denial, Guard},
     web,
 };
@@ -22,6 +22,7 @@ use super::{
     conversations::Conversation,
     place::Call,
 };
+use crate::worker::claim::Claim;
 
 pub fn is_turn(conduit: &Conduit, head: &Parts, call: &Call) -> bool {
     let has_rules = || {
@@ -54,14 +55,24 @@ async fn admit(
         .await
 }
 
+async fn collect(body: Body, mut claim: Claim) -> Result<Bytes, &'static str> {
+    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    while let Some(chunk) = chunks.next().await {
+        bytes.extend_from_slice(&chunk.or(Err("it broke off"))?);
+        claim.admit(bytes.len())?;
+    }
+    Ok(claim.attach(bytes.into()))
+}
+
 pub async fn serve(conduit: Arc<Conduit>, head: Parts, body: Body, call: Call) -> Response<Body> {
-    let Ok(request) =
-        Limited::new(body, MAX_MESSAGE_BYTES).collect().await.map(|body| body.to_bytes())
-    else {
-        return failure(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            "the request broke off, or is over the limit of 64 MiB",
-        );
+    let request = match collect(body, conduit.claim()).await {
+        Ok(request) => request,
+        Err(why) => {
+            return failure(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                &format!("the request cannot be read: {why}"),
+            );
+        }
     };
     let conversation = Conversation::new(&conduit, &call, None);
     let session = head

@@ -47,17 +47,13 @@ impl Pool {
 
 /// Sends a `CONNECT`. Returns whether the proxy agreed, and the head of its response.
 pub async fn open_tunnel(proxy: &mut Stream, request: &[u8]) -> io::Result<(bool, Vec<u8>)> {
-    let exchange = async {
-        proxy.write_all(request).await?;
-        let mut head = Vec::new();
-        // A byte at a time, since what follows is the tunnel's.
-        while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") && head.len() < MAX_HEAD_BYTES
-        {
-            head.push(proxy.read_u8().await?);
-        }
-        Ok((head.get("HTTP/1.1 ".len()) == Some(&b'2'), head))
-    };
-    timeout(TIMEOUT, exchange).await?
+    proxy.write_all(request).await?;
+    let mut head = Vec::new();
+    // A byte at a time, since what follows is the tunnel's.
+    while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") && head.len() < MAX_HEAD_BYTES {
+        head.push(proxy.read_u8().await?);
+    }
+    Ok((head.get("HTTP/1.1 ".len()) == Some(&b'2'), head))
 }
 
 impl Conduit {
@@ -82,7 +78,7 @@ impl Conduit {
             }
         })?;
         for request in &self.tunnels {
-            if !open_tunnel(&mut stream, request).await?.0 {
+            if !timeout(TIMEOUT, open_tunnel(&mut stream, request)).await??.0 {
                 return Err(io::Error::other("the proxy refused the tunnel"));
             }
         }

@@ -14,7 +14,7 @@ use mcpward_engine::{
 use crate::{
     process::Process,
     protocol::{Kin, SessionId},
-    worker::{hub::Hub, stdio::Handover},
+    worker::{claim::Claim, hub::Hub, stdio::Handover},
 };
 
 /// What may wait for the answer to the opener.
@@ -27,6 +27,7 @@ pub struct Tap {
     /// The tap of the wrapper that passes these messages on, and that records them.
     pub outer: Option<SessionId>,
     framers: [Framer; 2],
+    claims: [Claim; 2],
     /// The next line may be the rest of one whose start is missing.
     is_torn: [bool; 2],
     is_mcp: bool,
@@ -43,6 +44,7 @@ impl Tap {
     pub fn new(hub: Arc<Hub>, session: Session, kin: Kin) -> Self {
         Self {
             reader: session.server().identity().pid.and_then(|pid| Process::open(pid).ok()),
+            claims: std::array::from_fn(|_| Claim::new(session.server().identity())),
             session,
             kin,
             hub,
@@ -116,6 +118,8 @@ impl Tap {
                 self.catch_up(policy);
             }
         }
+        let framer = &mut self.framers[from as usize];
+        framer.set_limit(self.claims[from as usize].limit(framer.pending()));
     }
 
     pub fn catch_up(&mut self, policy: &Policy) {

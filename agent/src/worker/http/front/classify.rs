@@ -87,7 +87,8 @@ fn malformed(bytes: &[u8]) -> Next {
         !byte.is_ascii_graphic() && !b" \t\x0b\x0c\r".contains(byte) && byte.is_ascii()
     });
     let line = &text[..end.unwrap_or(text.len())];
-    if !line.first().is_none_or(u8::is_ascii_alphabetic) {
+    let mut method = text.iter().take_while(|&&byte| !b" \t\x0b\x0c\r".contains(&byte));
+    if !method.all(|&byte| byte.is_ascii_uppercase() || byte == b'-') {
         Next::Foreign
     } else if line.windows(5).any(|part| part.eq_ignore_ascii_case(b"HTTP/")) {
         Next::Judged
