@@ -54,6 +54,10 @@ pub enum ToWorker {
     /// With the event file, the file of known servers, the ledger of events, and the listeners for metrics
     /// and for the control socket if there are those.
     Start(Box<Start>),
+    /// The kernel has the [`Gates`] with this serial.
+    Gated {
+        serial: u64,
+    },
     /// With the file that takes the event file's place.
     EventFile,
     /// Whether enforcement is lifted has changed.

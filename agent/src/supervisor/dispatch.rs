@@ -20,7 +20,7 @@ use super::{
     Agent, held::Held, launch_gate, launches::Record, net, probes::Rings, quota, stdio_gate, taps,
     upkeep::Upkeep, wait_gate,
 };
-use crate::protocol::{GapCause, Receiver, ToSupervisor};
+use crate::protocol::{GapCause, Receiver, ToSupervisor, ToWorker};
 
 const TICK: Duration = Duration::from_secs(1);
 const SWEEP_EVERY: Duration = Duration::from_secs(30);
@@ -187,8 +187,10 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
         crate::sys::release_memory();
         match packet.message {
             ToSupervisor::Gates(gates) => {
-                if let Err(error) = agent.set_gates(gates) {
-                    tracing::error!("cannot update the launch gate: {error:#}");
+                let serial = gates.serial;
+                match agent.set_gates(gates) {
+                    Ok(()) => agent.worker.tell(&ToWorker::Gated { serial }),
+                    Err(error) => tracing::error!("cannot update the launch gate: {error:#}"),
                 }
             }
             ToSupervisor::Answer { id, answer } => agent.worker.answered(id, answer),

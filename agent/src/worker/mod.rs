@@ -22,9 +22,9 @@ use std::{
         unix::net::UnixStream,
     },
     path::Path,
-    sync::{Arc, Mutex, mpsc},
+    sync::{Arc, Condvar, Mutex, mpsc},
     thread,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context, Result};
@@ -46,10 +46,14 @@ use crate::{
 
 /// Judging a longer message would hold up the other sessions on its thread.
 const HEAVY_BYTES: usize = 4 << 20;
+/// How long a new policy waits to be announced, if the supervisor does not say that the kernel has it.
+const GATES_PATIENCE: Duration = Duration::from_secs(10);
 
 struct Worker {
     hub: Arc<Hub>,
     supervisor: Arc<Sender<ToSupervisor>>,
+    /// The serial of the newest policy that the kernel's gates follow.
+    gated: (Mutex<u64>, Condvar),
     known: Mutex<KnownServers>,
     sessions: spliced::Sessions,
     web: Arc<http::Web>,
@@ -102,6 +106,10 @@ pub fn main(state: &Path) -> Result<()> {
         };
         match message {
             ToWorker::Stop | ToWorker::Start(_) => break,
+            ToWorker::Gated { serial } => {
+                *lock(&worker.gated.0) = serial;
+                worker.gated.1.notify_all();
+            }
             ToWorker::EventFile => {
                 *lock(&recording.0.next_file) = descriptors.pop().map(Into::into)
             }
@@ -186,7 +194,7 @@ impl Worker {
         match change {
             ToWorker::Policy { serial, sources } => self.reload(serial, sources),
             ToWorker::Lift(is_lifted) if self.hub.lift(is_lifted) => {
-                self.publish_gates();
+                self.spread();
                 self.hub.announce_lift();
             }
             _ => {}
@@ -197,7 +205,7 @@ impl Worker {
         let files = sources.iter().flatten().map(|source| source.path.clone()).collect();
         let error = self.hub.reload(sources, || {
             self.supervisor.tell(&ToSupervisor::Accepted { serial });
-            self.publish_gates()
+            self.spread()
         });
         let mut status = lock(&self.status);
         if error.is_none() {
@@ -232,6 +240,13 @@ impl Worker {
         if lock(&self.known).learn(server) {
             self.publish_gates();
         }
+    }
+
+    /// Returns once the kernel has the policy, since until then a tapped session passes unjudged.
+    fn spread(&self) {
+        let (serial, (gated, changed)) = (self.hub.policy().serial(), &self.gated);
+        self.publish_gates();
+        drop(changed.wait_timeout_while(lock(gated), GATES_PATIENCE, |gated| *gated < serial));
     }
 
     fn publish_gates(&self) {

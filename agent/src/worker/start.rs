@@ -121,6 +121,7 @@ pub fn start(
         hub,
         requests: Default::default(),
         supervisor,
+        gated: Default::default(),
         known: Mutex::new(known),
         sessions: Default::default(),
         taps: Default::default(),
@@ -137,11 +138,8 @@ pub fn start(
         .flatten()
         .map(|listener| metrics::serve(listener.into(), gauges.into()))
         .transpose()?;
-    let following = worker
-        .fleet
-        .clone()
-        .map(|fleet| fleet.follow(move || spreading.publish_gates()))
-        .transpose()?;
+    let following =
+        worker.fleet.clone().map(|fleet| fleet.follow(move || spreading.spread())).transpose()?;
     let answer = move |request: &Request, viewer| answer(&asked, &reading, request, viewer);
     descriptors.next().map(|listener| control::serve(listener.into(), answer)).transpose()?;
     Ok((worker, (trail, following)))
