@@ -227,12 +227,15 @@ fn a_blocked_url_gives_its_reason_whether_or_not_the_ca_is_trusted() {
 #[test]
 #[ignore = "needs root"]
 fn mutual_tls_works_when_passed_through() {
-    for (tls, expected) in [
-        ("{inspect: [localhost]}", "tls.passthrough"),
-        ("{inspect: ['*'], passthrough: [localhost]}", "done"),
+    // A refusal may be an alert that names its cause, one that does not, or a bare close.
+    for (tls, manner, expected) in [
+        ("{inspect: [localhost]}", "", "tls.passthrough"),
+        ("{inspect: [localhost]}", "old", "tls.passthrough"),
+        ("{inspect: [localhost]}", "curt", "tls.passthrough"),
+        ("{inspect: ['*'], passthrough: [localhost]}", "", "done"),
     ] {
         let scene = scene(tls);
-        let server = scene.listen("node odd_server.js mutual");
+        let server = scene.listen(&format!("node odd_server.js mutual {manner}"));
         let output = scene
             .run(&exec(&format!(
                 "{} --cert server.pem",

@@ -1,16 +1,21 @@
 //! Verifies upstream servers, against the system's roots or `SSL_CERT_FILE`.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    cell::Cell,
+    sync::{Arc, LazyLock},
+};
 
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::{
+        ResolvesClientCert,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
     crypto::{self, CryptoProvider},
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
+    sign::CertifiedKey,
 };
 use tokio_rustls::TlsConnector;
 
@@ -42,7 +47,7 @@ impl Trust {
         let config = builder
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(Verifier { roots, certificates }))
-            .with_no_client_auth();
+            .with_client_cert_resolver(Arc::new(NoCertificate));
         let offering = |protocols: &[&[u8]]| {
             let mut config = config.clone();
             config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
@@ -53,6 +58,31 @@ impl Trust {
 
     pub fn connector(&self, with_http2: bool) -> &TlsConnector {
         if with_http2 { &self.either } else { &self.http1 }
+    }
+}
+
+tokio::task_local! {
+    static WAS_ASKED: Cell<bool>;
+}
+
+/// Runs a handshake, and also says whether the server asked for a client certificate. The error
+/// cannot tell that: a server may refuse with any alert, or close before its alert is read.
+pub async fn noting_requests<T>(handshake: impl Future<Output = T>) -> (T, bool) {
+    WAS_ASKED.scope(Cell::new(false), async { (handshake.await, WAS_ASKED.with(Cell::get)) }).await
+}
+
+/// One for all connections, since rustls resumes a session only with the resolver that began it.
+#[derive(Debug)]
+struct NoCertificate;
+
+impl ResolvesClientCert for NoCertificate {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        let _ = WAS_ASKED.try_with(|was_asked| was_asked.set(true));
+        None
+    }
+
+    fn has_certs(&self) -> bool {
+        false
     }
 }
 

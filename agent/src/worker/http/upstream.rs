@@ -1,6 +1,14 @@
 //! A client's connections to its server. No two clients share one.
 
-use std::{error::Error, io, sync::Mutex, time::Duration};
+use std::{
+    error::Error,
+    io,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use http::{
     HeaderValue, Request, Response, Uri, Version,
@@ -22,7 +30,7 @@ use super::{
     Conduit, Link, MAX_HEAD_BYTES, MAX_HEADERS, WINDOW_BYTES,
     bodies::Body,
     streams::{Stream, tune},
-    trust::HTTP2,
+    trust::{HTTP2, noting_requests},
 };
 use crate::{lock, protocol::Favour};
 
@@ -35,6 +43,8 @@ pub struct Pool {
     spare: Mutex<Option<io::Result<Stream>>>,
     http1: Mutex<Vec<http1::SendRequest<Body>>>,
     http2: Mutex<Option<http2::SendRequest<Body>>>,
+    /// Whether the last handshake asked for a client certificate.
+    wants_certificate: AtomicBool,
 }
 
 impl Pool {
@@ -93,8 +103,10 @@ impl Conduit {
             return Ok((stream, wants_http2 && self.relayed().is_some()));
         }
         let name = ServerName::try_from(self.target.host.clone()).map_err(io::Error::other)?;
-        let stream =
-            timeout(TIMEOUT, self.web.trust.connector(wants_http2).connect(name, stream)).await??;
+        let handshake = self.web.trust.connector(wants_http2).connect(name, stream);
+        let (stream, was_asked) = timeout(TIMEOUT, noting_requests(handshake)).await?;
+        self.pool.wants_certificate.store(was_asked, Ordering::Relaxed);
+        let stream = stream?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2);
         Ok((Box::new(stream), is_http2))
     }
@@ -114,11 +126,11 @@ impl Conduit {
                     .collect();
             let causes = causes.join(": ");
             let hint = match self.relayed() {
-                Some(_) if causes.contains("CertificateRequired") => {
-                    "; list a host that wants a client certificate under `tls.passthrough`"
-                }
                 _ if causes.contains("UnknownIssuer") => {
                     "; mcpward trusts the system's roots, or its own SSL_CERT_FILE"
+                }
+                Some(_) if self.pool.wants_certificate.load(Ordering::Relaxed) => {
+                    "; list a host that wants a client certificate under `tls.passthrough`"
                 }
                 _ => "",
             };
