@@ -54,6 +54,10 @@ impl Claim {
         }
     }
 
+    pub fn release(&mut self) {
+        self.limit(0);
+    }
+
     /// Lasts for as long as the bytes do.
     pub fn attach(self, bytes: Bytes) -> Bytes {
         struct Claimed {
@@ -71,6 +75,6 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.limit(0);
+        self.release();
     }
 }

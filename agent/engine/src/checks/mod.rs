@@ -37,7 +37,7 @@ pub use roles::Role;
 pub(crate) use roles::{Egress, Roles};
 pub(crate) use scan::{Scan, ScanAction, Silence};
 pub(crate) use size::Size;
-pub(crate) use stdio::{Matcher, Stdio};
+pub(crate) use stdio::{Matcher, Purpose, Stdio};
 
 use crate::{
     detect::{injection, pii::Kinds, sensitive::Rewrite},

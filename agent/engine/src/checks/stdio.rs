@@ -20,6 +20,17 @@ pub(crate) struct Matcher {
     package: Option<(NameSet, Option<String>)>,
 }
 
+/// What a match leads to, which decides how doubt counts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Takes in all that the server could be taken for.
+    Deny,
+    /// As a binding does, which may add rules as well as rights.
+    Name,
+    /// Takes only what the server surely is.
+    Admit,
+}
+
 impl Stdio {
     pub fn new(
         deny_all: bool,
@@ -42,14 +53,12 @@ impl Check for Stdio {
         };
         let is_server = known != Recognition::Unknown;
         let admits = |exception: &Matcher| {
-            exception.matches(server, false)
+            exception.matches(server, Purpose::Admit)
                 || (known == Recognition::Package && exception.may_match_later(server))
         };
-        let (check, reason) = if self
-            .denied
-            .iter()
-            .any(|entry| (is_server || entry.names_a_program()) && entry.matches(server, true))
-        {
+        let (check, reason) = if self.denied.iter().any(|entry| {
+            (is_server || entry.names_a_program()) && entry.matches(server, Purpose::Deny)
+        }) {
             ("deny_list", "this MCP stdio server is on a deny list")
         } else if self.deny_all && is_server && !self.exceptions.iter().any(admits) {
             ("deny_stdio", "MCP stdio servers are not permitted, and this one has no exception")
@@ -127,14 +136,21 @@ impl Matcher {
         package.is_some() || sha256.is_some() || command.as_deref().is_some_and(specific)
     }
 
-    pub fn matches(&self, server: &Server, to_deny: bool) -> bool {
-        let whole = &server.identity.chain;
+    pub fn matches(&self, server: &Server, purpose: Purpose) -> bool {
+        let (whole, to_deny) = (&server.identity.chain, purpose == Purpose::Deny);
         let chain = &whole[..whole.partition_point(|launch| to_deny || !launch.behind_wrapper)];
         let package = self.package.as_ref().is_none_or(|(names, version)| {
             let fits = |package: &Package| {
                 names.contains(&package.name) && (version.is_none() || *version == package.version)
             };
-            chain.iter().filter_map(launchers::package).any(|package| fits(&package))
+            chain.iter().any(|launch| match purpose {
+                Purpose::Deny => launchers::packages(launch).iter().any(fits),
+                // An entry with arguments has said what else may be run.
+                Purpose::Admit if self.entry.args.is_none() => {
+                    launchers::sole_package(launch).iter().any(fits)
+                }
+                _ => launchers::package(launch).iter().any(fits),
+            })
         });
         let digest_from = |start: usize| {
             let digests = || {

@@ -51,7 +51,7 @@ impl Target {
         }
         let own = || profile.identity.chain.iter().filter(|launch| !launch.behind_wrapper);
         if let Some(target) =
-            own().find_map(launchers::package).and_then(|package| Self::package(&package.name))
+            own().find_map(launchers::sole_package).and_then(|package| Self::package(&package.name))
         {
             return Some(target);
         }

@@ -24,6 +24,8 @@ struct Syntax {
     ecosystem: Ecosystem,
     /// Options that name the package, when the first operand is only a command within it.
     package: &'static [&'static str],
+    /// Options that give a command to run in place of the package's own.
+    command: &'static [&'static str],
     /// Other options that take a value.
     valued: &'static str,
 }
@@ -31,11 +33,13 @@ struct Syntax {
 const NPM: Syntax = Syntax {
     ecosystem: Ecosystem::Npm,
     package: &["-p", "--package"],
+    command: &["-c", "--call", "--shell-mode"],
     valued: "-c --call --registry --cache --prefix --userconfig --loglevel --node-options -w --workspace",
 };
 const PYPI: Syntax = Syntax {
     ecosystem: Ecosystem::Pypi,
     package: &["--from", "--spec"],
+    command: &[],
     valued: "-p --python -w --with --with-editable --with-requirements --index --default-index -i --index-url \
              --extra-index-url -f --find-links --directory --project --cache-dir --config-file --env-file -c \
              --constraints --overrides --prerelease --exclude-newer --refresh-package --pip-args --color \
@@ -43,7 +47,8 @@ const PYPI: Syntax = Syntax {
              --python-platform -P --upgrade-package --reinstall-package -C --config-setting -b --build-constraints \
              --extra --group --package",
 };
-const OCI: Syntax = Syntax { ecosystem: Ecosystem::Oci, package: &[], valued: "" };
+const OCI: Syntax =
+    Syntax { ecosystem: Ecosystem::Oci, package: &[], command: &["--entrypoint"], valued: "" };
 /// Nearly every option of docker and podman takes a value. These do not.
 const OCI_SWITCHES: &str = "--rm --init --interactive --tty --privileged --read-only --detach --no-healthcheck \
                             --oom-kill-disable --publish-all --quiet --sig-proxy --disable-content-trust \
@@ -88,34 +93,62 @@ pub fn package(launch: &Launch) -> Option<Package> {
     find_package(launch).map(|(package, _)| package)
 }
 
+/// The same, unless the line also tells the launcher to run something else. Only then can the
+/// package's name admit the launch.
+pub(crate) fn sole_package(launch: &Launch) -> Option<Package> {
+    let runs_more = || read(launch).is_some_and(|line| line.runs_more());
+    package(launch).filter(|_| !runs_more())
+}
+
+/// Every package that the line names.
+pub(crate) fn packages(launch: &Launch) -> Vec<Package> {
+    let more = read(launch).into_iter().flat_map(|line| {
+        let parse = move |(named, _)| Package::parse(line.ecosystem, named);
+        line.packages.into_iter().skip(1).filter_map(parse)
+    });
+    package(launch).into_iter().chain(more).collect()
+}
+
 /// The package, and the index of the argument that names it.
 pub(crate) fn find_package(launch: &Launch) -> Option<(Package, usize)> {
-    let args: Vec<&str> = launch.args.iter().map(String::as_str).collect();
-    let name = base_name(&launch.command).trim_end_matches(".exe").trim_end_matches(".cmd");
-    let (syntax, subcommands): (&Syntax, &[&[&str]]) = match without_version(name) {
+    let args = &launch.args;
+    match launcher(launch) {
+        "uv" if let Some(line) = PYPI.read(&["run"], args) => uv_run(args, line.operand?),
+        "deno" => {
+            let index = args.iter().position(|arg| !arg.starts_with('-') && arg != "run")?;
+            let named = args[index].strip_prefix("npm:").or(args[index].strip_prefix("jsr:"))?;
+            Some((Package::parse(Ecosystem::Npm, named)?, index))
+        }
+        "python" => python_module(args),
+        _ => {
+            let line = read(launch)?;
+            let (named, index) = line.packages.first().copied().or(line.operand)?;
+            Some((Package::parse(line.ecosystem, named)?, index))
+        }
+    }
+}
+
+fn launcher(launch: &Launch) -> &str {
+    without_version(base_name(&launch.command).trim_end_matches(".exe").trim_end_matches(".cmd"))
+}
+
+fn read(launch: &Launch) -> Option<Line<'_>> {
+    let (syntax, subcommands): (&Syntax, &[&[&str]]) = match launcher(launch) {
         "npx" | "pnpx" | "bunx" => (&NPM, &[&[]]),
         "npm" => (&NPM, &[&["exec"], &["x"]]),
         "pnpm" | "yarn" => (&NPM, &[&["dlx"]]),
         "bun" => (&NPM, &[&["x"]]),
         "uvx" => (&PYPI, &[&[]]),
-        "uv" if PYPI.operand(&["run"], &args).is_some() => return uv_run(&args),
         "uv" => (&PYPI, &[&["tool", "run"], &["tool", "uvx"]]),
         "pipx" => (&PYPI, &[&["run"]]),
         "docker" | "podman" | "nerdctl" => (&OCI, &[&["run"], &["container", "run"]]),
-        "deno" => {
-            let index = args.iter().position(|arg| !arg.starts_with('-') && *arg != "run")?;
-            let named = args[index].strip_prefix("npm:").or(args[index].strip_prefix("jsr:"))?;
-            return Some((Package::parse(Ecosystem::Npm, named)?, index));
-        }
-        "python" => return python_module(&args),
         _ => return None,
     };
-    let (named, index) = subcommands.iter().find_map(|words| syntax.operand(words, &args))?;
-    Some((Package::parse(syntax.ecosystem, named)?, index))
+    subcommands.iter().find_map(|words| syntax.read(words, &launch.args))
 }
 
-fn python_module(args: &[&str]) -> Option<(Package, usize)> {
-    let mut args = args.iter().copied().zip(0..);
+fn python_module(args: &[String]) -> Option<(Package, usize)> {
+    let mut args = args.iter().map(String::as_str).zip(0..);
     let (name, index) = loop {
         match args.next()? {
             ("-m", _) => break args.next()?,
@@ -130,46 +163,74 @@ fn python_module(args: &[&str]) -> Option<(Package, usize)> {
 
 /// `uv run` runs a project's own code, unless its command is a module or is named after a package
 /// that `--with` adds.
-fn uv_run(args: &[&str]) -> Option<(Package, usize)> {
-    let (command, index) = PYPI.operand(&["run"], args)?;
+fn uv_run(args: &[String], (command, index): Word) -> Option<(Package, usize)> {
     let pypi = |text: &str| Package::parse(Ecosystem::Pypi, text);
-    if args[..index].iter().any(|arg| matches!(*arg, "-m" | "--module")) {
+    if args[..index].iter().any(|arg| matches!(&**arg, "-m" | "--module")) {
         return Some((pypi(command)?, index));
     }
     let added = args[..index]
         .windows(2)
-        .filter(|pair| matches!(pair[0], "--with" | "-w"))
-        .filter_map(|pair| pypi(pair[1]));
+        .filter(|pair| matches!(&*pair[0], "--with" | "-w"))
+        .filter_map(|pair| pypi(&pair[1]));
     added
         .map(|package| (package, index))
         .find(|(package, _)| package.name == Package::pypi_name(command))
 }
 
+/// An argument and its index.
+type Word<'a> = (&'a str, usize);
+
+/// What a runner is told, up to its first operand.
+struct Line<'a> {
+    ecosystem: Ecosystem,
+    /// Those that options name.
+    packages: Vec<Word<'a>>,
+    operand: Option<Word<'a>>,
+    /// An option gives the command.
+    has_command: bool,
+}
+
+impl Line<'_> {
+    fn runs_more(&self) -> bool {
+        let is_foreign = |(command, _): Word| command.contains('/') || is_generic(command);
+        self.has_command
+            || match self.packages.len() {
+                0 => false,
+                1 => self.operand.is_none_or(is_foreign),
+                _ => true,
+            }
+    }
+}
+
 impl Syntax {
-    /// What names the package after these words, and its index.
-    fn operand<'a>(
-        &self,
-        mut subcommand: &[&'a str],
-        args: &[&'a str],
-    ) -> Option<(&'a str, usize)> {
-        let mut args = args.iter().copied().zip(0..);
+    /// Nothing, if these words are not its subcommand.
+    fn read<'a>(&self, mut subcommand: &[&'a str], args: &'a [String]) -> Option<Line<'a>> {
+        let mut line = Line {
+            ecosystem: self.ecosystem,
+            packages: Vec::new(),
+            operand: None,
+            has_command: false,
+        };
+        let mut args = args.iter().map(String::as_str).zip(0..);
         while let Some((arg, index)) = args.next() {
             let (option, inline) = arg
                 .split_once('=')
                 .map_or((arg, None), |(option, value)| (option, Some((value, index))));
+            line.has_command |= self.command.contains(&option);
             if self.package.contains(&option) {
-                return inline.or_else(|| args.next()).filter(|_| subcommand.is_empty());
+                line.packages.push(inline.or_else(|| args.next())?);
             } else if arg.starts_with('-') {
                 if inline.is_none() && self.takes_value(arg) {
                     args.next();
                 }
             } else if subcommand.is_empty() {
-                return Some((arg, index));
+                line.operand = Some((arg, index));
+                break;
             } else {
                 subcommand = subcommand.strip_prefix(&[arg])?;
             }
         }
-        None
+        subcommand.is_empty().then_some(line)
     }
 
     fn takes_value(&self, option: &str) -> bool {
@@ -269,6 +330,31 @@ mod tests {
                 expected,
                 "{line}"
             );
+        }
+    }
+
+    #[test]
+    fn a_package_does_not_vouch_for_another_command() {
+        for (line, is_sole) in [
+            ("npx -y kit -p other -c x node", true),
+            ("npx -p kit kit-mcp", true),
+            ("pnpm --package=kit dlx kit-mcp", true),
+            ("uvx --from kit --python 3.12 kit-mcp", true),
+            ("docker run -i kit --entrypoint x", true),
+            ("npx -p kit node other.js", false),
+            ("npx -p kit ./other", false),
+            ("npx -p kit -c other", false),
+            ("npx --call=other kit", false),
+            ("npx -p kit npx other", false),
+            ("npm exec -p kit -p other -- other", false),
+            ("npm exec -p kit", false),
+            ("uvx --from kit python3.12 other.py", false),
+            ("pipx run --spec kit /bin/other", false),
+            ("docker run --entrypoint=sh kit", false),
+        ] {
+            let launch = launch(line);
+            assert_eq!(package(&launch).unwrap().name, "kit", "{line}");
+            assert_eq!(sole_package(&launch).is_some(), is_sole, "{line}");
         }
     }
 

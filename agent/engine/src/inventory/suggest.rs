@@ -31,7 +31,7 @@ impl Admission {
         let chain = || profile.identity.chain.iter().filter(|launch| !launch.behind_wrapper);
         let mut entry = Map::new();
         let mut set = |key: &str, value: Value| entry.insert(key.into(), value);
-        let packaged = chain().find_map(|launch| Some((launch, launchers::package(launch)?)));
+        let packaged = chain().find_map(|launch| Some((launch, launchers::sole_package(launch)?)));
         if let Some((launch, package)) = packaged {
             let separator = match package.ecosystem {
                 Ecosystem::Pypi if package.version.as_deref() != Some("latest") => "==",

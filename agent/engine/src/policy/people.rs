@@ -15,7 +15,7 @@ use super::{
     values::{Date, Label, Text, Url, digest, optional_text},
 };
 use crate::{
-    checks::{Matcher, Watch},
+    checks::{Matcher, Purpose, Watch},
     identity::{Claims, Identity, Key, Principal, Server, base_name, short_digest},
     web::UrlPattern,
 };
@@ -172,8 +172,8 @@ impl Selector {
         list.iter().map(|who| Self::new(who, false)).collect()
     }
 
-    /// By what the kernel saw. `to_deny` takes in all that the server could be taken for.
-    fn sees(&self, server: &Server, to_deny: bool) -> bool {
+    /// By what the kernel saw.
+    fn sees(&self, server: &Server, purpose: Purpose) -> bool {
         let (client, origin) = (server.identity().client_launch(), &server.identity().origin);
         let cgroup = || format!("{}/", origin.cgroup.as_deref().unwrap_or("?"));
         // A user can give a cgroup of their own any name.
@@ -185,15 +185,16 @@ impl Selector {
                 origin.container.as_ref().is_some_and(|id| id.starts_with(start))
                     && is_named_by_root()
             })
-            && self.stdio.as_ref().is_none_or(|matcher| matcher.matches(server, to_deny))
+            && self.stdio.as_ref().is_none_or(|matcher| matcher.matches(server, purpose))
             && self.url.as_ref().is_none_or(|url| {
                 server.remote().is_some_and(|remote| {
-                    url.admits(&remote.url) || (to_deny && remote.is_covered_by(url))
+                    url.admits(&remote.url)
+                        || (purpose == Purpose::Deny && remote.is_covered_by(url))
                 })
             })
     }
 
-    fn includes(&self, server: &Server, has: &Claims, to_deny: bool) -> bool {
+    fn includes(&self, server: &Server, has: &Claims, purpose: Purpose) -> bool {
         let wanted = &self.claims;
         let pairs = [
             (&wanted.role, &has.role),
@@ -202,7 +203,7 @@ impl Selector {
             (&wanted.connector, &has.connector),
         ];
         pairs.iter().all(|(wanted, has)| wanted.is_none() || wanted == has)
-            && self.sees(server, to_deny)
+            && self.sees(server, purpose)
     }
 }
 
@@ -302,7 +303,7 @@ impl People {
         claims.role = claims.role.or_else(|| self.keys.get(&key?.digest()).cloned());
         self.bindings
             .iter()
-            .filter(|binding| binding.sees(server, false))
+            .filter(|binding| binding.sees(server, Purpose::Name))
             .for_each(|binding| claims.complete(&binding.claims));
         let client = server.identity().client_launch();
         let user = client.map(crate::identity::Launch::user_words);
@@ -322,20 +323,20 @@ impl People {
             claims.agent
         ]);
 
-        let includes = |audience: &[Selector], to_deny| {
-            audience.iter().any(|selector| selector.includes(server, &claims, to_deny))
+        let includes = |audience: &[Selector], purpose| {
+            audience.iter().any(|selector| selector.includes(server, &claims, purpose))
         };
         let lifted: Vec<_> = self
             .lifts
             .iter()
             .filter(|lift| {
-                now.is_some_and(|now| now < lift.until) && includes(&lift.audience, false)
+                now.is_some_and(|now| now < lift.until) && includes(&lift.audience, Purpose::Admit)
             })
             .collect();
         let standing = |file: &Reach| {
             (
-                file.audience.as_ref().is_none_or(|audience| includes(audience, true))
-                    && !includes(&file.except, false),
+                file.audience.as_ref().is_none_or(|audience| includes(audience, Purpose::Deny))
+                    && !includes(&file.except, Purpose::Admit),
                 lifted.iter().any(|lift| lift.file == file.path),
             )
         };
@@ -350,7 +351,7 @@ impl People {
     pub fn may_approve(&self, person: Identity) -> bool {
         let server = Server::new(String::new(), person);
         let claims = self.principal(&server, None).claims;
-        self.approvers.iter().any(|selector| selector.includes(&server, &claims, false))
+        self.approvers.iter().any(|selector| selector.includes(&server, &claims, Purpose::Admit))
     }
 
     pub fn explain(&self, now: Option<SystemTime>) -> Vec<String> {

@@ -131,7 +131,7 @@ impl Relay {
             self.framer = Some(framer);
             return;
         };
-        self.claim.limit(0);
+        self.claim.release();
         if let Some(reply) = self.exchange.unreadable(why) {
             self.output.push(sse::messages(&reply.body));
             self.is_over = true;

@@ -82,12 +82,13 @@ fn first(conduit: &Conduit, bytes: &[u8]) -> Next {
 
 /// Some servers take any blanks between the words of a request line.
 fn malformed(bytes: &[u8]) -> Next {
+    const BLANKS: &[u8] = b" \t\x0b\x0c\r";
     let text = bytes.trim_ascii_start();
-    let end = text.iter().position(|byte| {
-        !byte.is_ascii_graphic() && !b" \t\x0b\x0c\r".contains(byte) && byte.is_ascii()
-    });
+    let end = text
+        .iter()
+        .position(|byte| !byte.is_ascii_graphic() && !BLANKS.contains(byte) && byte.is_ascii());
     let line = &text[..end.unwrap_or(text.len())];
-    let mut method = text.iter().take_while(|&&byte| !b" \t\x0b\x0c\r".contains(&byte));
+    let mut method = text.iter().take_while(|&&byte| !BLANKS.contains(&byte));
     if !method.all(|&byte| byte.is_ascii_uppercase() || byte == b'-') {
         Next::Foreign
     } else if line.windows(5).any(|part| part.eq_ignore_ascii_case(b"HTTP/")) {

@@ -57,7 +57,7 @@ impl Body {
         }
         if let Err(why) = self.claim.admit(self.bytes.len()) {
             (self.bytes, self.fault) = (self.bytes[..START_BYTES].into(), Some(why.into()));
-            self.claim.limit(0);
+            self.claim.release();
         }
     }
 
@@ -76,7 +76,7 @@ impl Body {
 
     /// What has come since the last call.
     pub fn take(&mut self) -> Result<Bytes, &str> {
-        self.claim.limit(0);
+        self.claim.release();
         self.fault.as_deref().map_or_else(|| Ok(std::mem::take(&mut self.bytes).freeze()), Err)
     }
 }

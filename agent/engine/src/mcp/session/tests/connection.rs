@@ -108,6 +108,16 @@ fn an_exception_matches_any_launch_in_the_chain() {
 }
 
 #[test]
+fn a_package_admits_no_other_command_and_is_denied_beside_any() {
+    let chain = ["/usr/bin/npx -p kit node other.js", "/usr/bin/node other.js"];
+    assert!(!admitted(&chain, "{package: kit}"));
+    assert!(admitted(&chain, "{package: kit, args: '-p kit node other.js'}"));
+    for line in [chain[0], "/usr/bin/npx -p typescript -p kit kit-mcp"] {
+        assert!(dies_at_launch(&[line], "deny_list: [{package: kit}]", Recognition::Unknown));
+    }
+}
+
+#[test]
 fn only_known_servers_die_at_launch() {
     use Recognition::*;
     let python = ["/usr/bin/python server.py"];
