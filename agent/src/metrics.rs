@@ -68,11 +68,7 @@ impl Metrics {
     pub fn count(&self, record: &Record) {
         if let Some(outcome) = record.text("outcome") {
             self.requests.get_or_create(&vec![("outcome", outcome.into())]).inc();
-            let duration = record
-                .attributes
-                .iter()
-                .find(|(key, _)| *key == "duration_ms")
-                .and_then(|(_, value)| value.as_f64());
+            let duration = record.attributes.get("duration_ms").and_then(|value| value.as_f64());
             duration
                 .filter(|_| outcome != "blocked")
                 .into_iter()

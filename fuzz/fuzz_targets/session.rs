@@ -51,4 +51,5 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     }
     session.close(NOW);
     session.take_events().for_each(|event| drop(event.record()));
+    drop(mcpward_engine::event::Attributes::of(session.server()));
 });

@@ -1,8 +1,12 @@
 //! A record as text, made once for the database, the file and the collector; and its link in the chain.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, HashMap},
+    rc::Rc,
+    sync::Arc,
+};
 
-use mcpward_engine::event::{Record, Severity};
+use mcpward_engine::event::{Attributes, Event, Record, Severity};
 use opentelemetry_sdk::Resource;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
@@ -21,15 +25,44 @@ pub struct Entry {
     pub body: String,
     /// The event's own.
     pub own: String,
-    /// Those that describe its server.
-    pub shared: String,
+    pub shared: Rc<Description>,
+}
+
+/// The attributes that describe a server, and the same as text.
+pub struct Description {
+    pub attributes: Attributes,
+    pub text: String,
+}
+
+/// Each event's entry, if it has one. A server is described once for all of its events.
+pub fn entries(events: &[Event]) -> Vec<Option<Entry>> {
+    let mut described: HashMap<_, Rc<_>> = HashMap::new();
+    let entry = |event: &Event| {
+        let (record, server) = (event.record()?, event.server());
+        let shared = described.entry(server.map(Arc::as_ptr)).or_insert_with(|| {
+            let attributes = server.map(|server| Attributes::of(server)).unwrap_or_default();
+            Description { text: written(&attributes), attributes }.into()
+        });
+        Some(Entry {
+            time: humantime::format_rfc3339_micros(record.time).to_string(),
+            body: record.body.to_string(),
+            own: written(&record.attributes),
+            shared: shared.clone(),
+            record,
+        })
+    };
+    events.iter().map(entry).collect()
+}
+
+fn written(attributes: &Attributes) -> String {
+    members(attributes.0.iter().map(|(key, value)| (*key, value)))
 }
 
 fn members<'a>(pairs: impl Iterator<Item = (&'a str, &'a Value)>) -> String {
     let mut text = Vec::with_capacity(512);
     let _cannot_fail =
         serde::Serializer::collect_map(&mut serde_json::Serializer::new(&mut text), pairs);
-    String::from_utf8_lossy(text.get(1..text.len() - 1).unwrap_or_default()).into()
+    str::from_utf8(text.get(1..text.len() - 1).unwrap_or_default()).unwrap_or_default().into()
 }
 
 fn digest(previous: &str, time: &str, severity: u8, body: &str, attributes: [&str; 3]) -> String {
@@ -45,21 +78,8 @@ pub fn chain_of(severity: u8) -> usize {
 }
 
 impl Entry {
-    pub fn new(record: Record) -> Self {
-        let (own, shared) = record.attributes.split_at(record.own);
-        let [own, shared] =
-            [own, shared].map(|part| members(part.iter().map(|(key, value)| (*key, value))));
-        Self {
-            time: humantime::format_rfc3339_micros(record.time).to_string(),
-            body: record.body.to_string(),
-            own,
-            shared,
-            record,
-        }
-    }
-
     fn attributes(&self) -> [&str; 3] {
-        [&self.own, if self.shared.is_empty() { "" } else { "," }, &self.shared]
+        [&self.own, if self.shared.text.is_empty() { "" } else { "," }, &self.shared.text]
     }
 
     /// Puts it after `head` in a chain, of which it becomes the head.

@@ -25,7 +25,6 @@ use rusqlite::Connection;
 
 pub use self::queue::Events;
 use self::{
-    entry::Entry,
     file::Appender,
     outlet::{Batch, Outlet},
     queue::Receipt,
@@ -138,8 +137,7 @@ impl Writer {
     fn write(&mut self, events: &[Event], was_queued: bool) {
         let policy = self.events.policy();
         for piece in events.chunks(MAX_TRANSACTION) {
-            let mut entries: Vec<_> =
-                piece.iter().map(|event| event.record().map(Entry::new)).collect();
+            let mut entries = entry::entries(piece);
             self.database
                 .iter_mut()
                 .for_each(|database| database.write(&self.events, &policy, piece, &mut entries));

@@ -19,7 +19,7 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use serde_json::{Value, to_string};
 
 use super::{chain, json, micros, pins, retention};
-use crate::events::entry::{Entry, chain_of};
+use crate::events::entry::{Description, Entry, chain_of};
 
 const TRIM_EVERY: Duration = Duration::from_secs(60);
 
@@ -122,9 +122,9 @@ impl Writer {
             let Entry { record, body, own, shared, .. } = &*entry;
             if let Some(known) = known
                 .as_mut()
-                .filter(|known| known.row.as_ref().is_none_or(|(_, stored)| stored != shared))
+                .filter(|known| known.row.as_ref().is_none_or(|(_, stored)| *stored != shared.text))
             {
-                known.row = Some((add_session(&transaction, entry)?, shared.clone()));
+                known.row = Some((add_session(&transaction, shared)?, shared.text.clone()));
             }
             let target = |kind: Kind| record.text(kind.attribute());
             if let Some(method) = record.text("mcp.method.name") {
@@ -183,11 +183,15 @@ impl Writer {
     }
 }
 
-fn add_session(database: &Connection, Entry { record, shared, .. }: &Entry) -> Result<i64> {
-    let uid = record.text("user.id").and_then(|uid| uid.parse::<u32>().ok());
+fn add_session(
+    database: &Connection,
+    Description { attributes, text }: &Description,
+) -> Result<i64> {
+    let uid = attributes.text("user.id").and_then(|uid| uid.parse::<u32>().ok());
     let [server, user, package, version] =
-        ["server_id", "user.name", "package.name", "package.version"].map(|key| record.text(key));
-    let attributes = format!("{{{shared}}}");
+        ["server_id", "user.name", "package.name", "package.version"]
+            .map(|key| attributes.text(key));
+    let attributes = format!("{{{text}}}");
     Ok(database
         .prepare_cached("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?)")?
         .insert(params![server, uid, user, package, version, attributes])?)

@@ -144,7 +144,13 @@ impl Wire {
     fn events(&mut self) -> Vec<Value> {
         self.session
             .take_events()
-            .filter_map(|event| Some(event.record()?.attributes.into_iter().collect()))
+            .filter_map(|event| {
+                let shared = event
+                    .server()
+                    .into_iter()
+                    .flat_map(|server| crate::event::Attributes::of(server).0);
+                Some(event.record()?.attributes.0.into_iter().chain(shared).collect())
+            })
             .collect()
     }
 

@@ -1,23 +1,15 @@
-//! The audit record. Sessions produce events cheaply; [`Event::record`] words them, off the relay's
-//! path.
+//! An event as the audit trail has it.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
+use super::{Approval, Detail, Event};
 use crate::{
-    checks::{Effect, Violation},
+    checks::Effect,
     detect::mask,
     identity::{Server, base_name},
-    mcp::{Activity, Cancellations, Kind, Peer, ToolNotes},
-    meters::Meters,
-    pins::Pins,
+    mcp::{Activity, Kind},
     web::Transport,
 };
 
@@ -28,104 +20,6 @@ const VIOLATION: &str = "mcp_policy_violation";
 const APPROVAL: &str = "mcp_approval";
 const GAP: &str = "mcp_audit_gap";
 pub const NAMES: [&str; 6] = [CONNECT, REQUEST, EFFECT, VIOLATION, APPROVAL, GAP];
-
-/// What all sessions have in common.
-#[derive(Debug, Default)]
-pub struct Shared {
-    next_id: AtomicU64,
-    pub pins: Pins,
-    pub(crate) meters: Meters,
-    pub(crate) notes: ToolNotes,
-    pub(crate) cancellations: Cancellations,
-    records_content: bool,
-}
-
-impl Shared {
-    /// With `records_content`, each call's request and answer become an [`Event::content`].
-    pub fn new(records_content: bool) -> Self {
-        Self { records_content, ..Self::default() }
-    }
-
-    pub(crate) fn records_content(&self) -> bool {
-        self.records_content
-    }
-
-    /// Ids rise, follow the clock in microseconds, and so differ between runs.
-    pub(crate) fn next_id(&self, now: SystemTime) -> u64 {
-        let micros = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-        self.next_id.fetch_max(micros, Ordering::Relaxed);
-        self.next_id.fetch_add(1, Ordering::Relaxed)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Event {
-    pub(crate) id: u64,
-    pub(crate) time: SystemTime,
-    pub(crate) server: Option<Arc<Server>>,
-    pub(crate) detail: Detail,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) enum Detail {
-    Connect,
-    /// It is a server, or more is known of it. For the inventory alone.
-    Seen,
-    /// For replay alone. The event's id is that of the call.
-    Content {
-        from: Peer,
-        message: String,
-    },
-    /// With the event and the tool of each call in flight, the likeliest first.
-    Effect {
-        activity: Activity,
-        calls: Vec<(u64, String)>,
-    },
-    Request {
-        method: &'static str,
-        kind: Kind,
-        name: String,
-        request_id: Option<String>,
-        outcome: Outcome,
-        duration: Duration,
-        /// Its id, and who gave it.
-        approval: Option<Box<[String; 2]>>,
-    },
-    Approval(Box<Approval>),
-    Violation {
-        violation: Box<Violation>,
-        source: u64,
-        /// What the message was about.
-        target: Option<(Kind, String)>,
-    },
-    Gap {
-        cause: &'static str,
-        description: String,
-        count: u64,
-    },
-}
-
-/// A step in the life of an approval.
-#[derive(Clone, Debug)]
-pub struct Approval {
-    pub id: String,
-    /// `requested`, `approved` or `denied`.
-    pub step: &'static str,
-    pub tool: String,
-    pub server_id: String,
-    pub caller: String,
-    pub approver: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Outcome {
-    Ok,
-    Error,
-    Blocked,
-    Cancelled,
-    Unanswered,
-}
 
 /// OpenTelemetry's severity numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -159,101 +53,14 @@ pub struct Record {
     pub name: &'static str,
     pub severity: Severity,
     pub body: Value,
-    pub attributes: Vec<(&'static str, Value)>,
-    /// How many of the attributes are the event's own. The rest describe its server.
-    pub own: usize,
+    /// The event's own. Its server's follow them, from [`Attributes::of`].
+    pub attributes: Attributes,
 }
 
-/// A call's request or answer, masked.
-pub struct Content {
-    pub call: u64,
-    pub from: Peer,
-    pub message: String,
-    pub was_masked: bool,
-}
+#[derive(Clone, Debug, Default)]
+pub struct Attributes(pub Vec<(&'static str, Value)>);
 
 impl Event {
-    /// Says that `count` things went unrecorded or unjudged.
-    pub fn gap(
-        shared: &Shared,
-        now: SystemTime,
-        cause: &'static str,
-        description: String,
-        count: u64,
-    ) -> Self {
-        Self {
-            id: shared.next_id(now),
-            time: now,
-            server: None,
-            detail: Detail::Gap { cause, description, count },
-        }
-    }
-
-    pub fn approval(shared: &Shared, time: SystemTime, approval: Approval) -> Self {
-        Self {
-            id: shared.next_id(time),
-            time,
-            server: None,
-            detail: Detail::Approval(approval.into()),
-        }
-    }
-
-    /// Whether it tells of something that was blocked.
-    pub fn is_enforcement(&self) -> bool {
-        match &self.detail {
-            Detail::Violation { violation, .. } => violation.blocks(),
-            Detail::Request { outcome, .. } => *outcome == Outcome::Blocked,
-            _ => false,
-        }
-    }
-
-    /// The user whose session it is of.
-    pub fn uid(&self) -> Option<u32> {
-        Some(self.server.as_ref()?.identity.actor()?.uid)
-    }
-
-    pub fn is_call(&self) -> bool {
-        matches!(self.detail, Detail::Request { .. })
-    }
-
-    pub fn id(&self) -> u64 {
-        self.id
-    }
-
-    pub fn time(&self) -> SystemTime {
-        self.time
-    }
-
-    pub fn server(&self) -> Option<&Arc<Server>> {
-        self.server.as_ref()
-    }
-
-    /// Whether it only puts its server in the inventory.
-    pub fn is_sighting(&self) -> bool {
-        matches!(self.detail, Detail::Seen)
-    }
-
-    /// Whether it has a [`Record`].
-    pub fn is_recorded(&self) -> bool {
-        !matches!(self.detail, Detail::Seen | Detail::Content { .. })
-    }
-
-    /// The bytes of traffic that it holds.
-    pub fn weight(&self) -> usize {
-        if let Detail::Content { message, .. } = &self.detail { message.len() } else { 0 }
-    }
-
-    pub fn content(&self) -> Option<Content> {
-        let Detail::Content { from, message } = &self.detail else {
-            return None;
-        };
-        let mut message: Value = serde_json::from_str(message).ok()?;
-        let id = message.get_mut("id").map(Value::take);
-        let was_masked = mask::json(&mut message, mask::whole);
-        message.as_object_mut()?.extend(id.map(|_| ("id".into(), 1.into())));
-        Some(Content { call: self.id, from: *from, message: message.to_string(), was_masked })
-    }
-
     /// `None` for what is no part of the audit trail.
     pub fn record(&self) -> Option<Record> {
         let (name, severity, kind) = match &self.detail {
@@ -281,8 +88,7 @@ impl Event {
             name,
             severity,
             body: name.into(),
-            attributes: Vec::with_capacity(24),
-            own: 0,
+            attributes: Attributes(Vec::with_capacity(12)),
         };
         record.set("event_name", name);
         record.set("type", kind);
@@ -294,23 +100,64 @@ impl Event {
         {
             record.add_connection(server);
         }
-        record.own = record.attributes.len();
-        self.server.iter().for_each(|server| record.add_server(server));
         Some(record)
+    }
+}
+
+impl Attributes {
+    /// What each event of this server says of it.
+    pub fn of(server: &Server) -> Self {
+        let mut all = Self::default();
+        let (identity, masked) = (&server.identity, server.masked());
+        let reader = identity.actor();
+        let package = server.packages.first();
+        all.set("entity_id", &*server.entity);
+        all.set("server_id", server.id());
+        all.set("mcp.server.name", masked.name.as_deref());
+        all.set("network.transport", if server.remote().is_some() { "tcp" } else { "pipe" });
+        all.set("url.full", masked.url.as_deref());
+        all.set("process.pid", identity.pid);
+        all.set("process.command_line", reader.map(|_| &*masked.line));
+        all.set("user.id", reader.map(|launch| launch.uid.to_string()));
+        all.set("user.name", reader.and_then(|launch| launch.user.as_deref()));
+        all.set("container.id", identity.container.as_deref());
+        all.set("k8s.pod.uid", identity.pod.as_deref());
+        all.set("package.name", package.map(|package| &*package.name));
+        all.set("package.version", package.and_then(|package| package.version.as_deref()));
+        let claims = &server.latest_principal().claims;
+        all.set("connector", claims.connector.as_deref());
+        all.set("agent", claims.agent.as_deref());
+        all.set("role", claims.role.as_deref());
+        all.set("tenant", claims.tenant.as_deref());
+        all.set("client.address", claims.address.as_deref());
+        all.set("key.fingerprint", server.key().map(|key| key.fingerprint()));
+        all
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.0.iter().find(|(name, _)| *name == key).map(|(_, value)| value)
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.get(key)?.as_str()
+    }
+
+    /// Adds an attribute, unless it has no value.
+    fn set(&mut self, key: &'static str, value: impl Into<Value>) {
+        let value = value.into();
+        if !value.is_null() {
+            self.0.push((key, value));
+        }
     }
 }
 
 impl Record {
     pub fn text(&self, key: &str) -> Option<&str> {
-        self.attributes.iter().find(|(name, _)| *name == key)?.1.as_str()
+        self.attributes.text(key)
     }
 
-    /// Adds an attribute, unless it has no value.
-    pub fn set(&mut self, key: &'static str, value: impl Into<Value>) {
-        let value = value.into();
-        if !value.is_null() {
-            self.attributes.push((key, value));
-        }
+    fn set(&mut self, key: &'static str, value: impl Into<Value>) {
+        self.attributes.set(key, value);
     }
 
     fn add_detail(&mut self, detail: &Detail) {
@@ -429,32 +276,6 @@ impl Record {
             "link.event_ids",
             (!is_certain).then(|| calls.iter().map(|(id, _)| *id).collect::<Vec<_>>()),
         );
-    }
-
-    fn add_server(&mut self, server: &Server) {
-        let (identity, masked) = (&server.identity, server.masked());
-        let reader = identity.actor();
-        let package = server.packages.first();
-        self.set("entity_id", &*server.entity);
-        self.set("server_id", server.id());
-        self.set("mcp.server.name", masked.name.as_deref());
-        self.set("network.transport", if server.remote().is_some() { "tcp" } else { "pipe" });
-        self.set("url.full", masked.url.as_deref());
-        self.set("process.pid", identity.pid);
-        self.set("process.command_line", reader.map(|_| &*masked.line));
-        self.set("user.id", reader.map(|launch| launch.uid.to_string()));
-        self.set("user.name", reader.and_then(|launch| launch.user.as_deref()));
-        self.set("container.id", identity.container.as_deref());
-        self.set("k8s.pod.uid", identity.pod.as_deref());
-        self.set("package.name", package.map(|package| &*package.name));
-        self.set("package.version", package.and_then(|package| package.version.as_deref()));
-        let claims = &server.latest_principal().claims;
-        self.set("connector", claims.connector.as_deref());
-        self.set("agent", claims.agent.as_deref());
-        self.set("role", claims.role.as_deref());
-        self.set("tenant", claims.tenant.as_deref());
-        self.set("client.address", claims.address.as_deref());
-        self.set("key.fingerprint", server.key().map(|key| key.fingerprint()));
     }
 
     fn add_connection(&mut self, server: &Server) {

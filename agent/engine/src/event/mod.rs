@@ -1,0 +1,212 @@
+//! What happened, in the form that costs a relay least. [`Event::record`] words it later.
+
+mod record;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use serde_json::Value;
+
+pub use self::record::{Attributes, NAMES, Record, Severity};
+use crate::{
+    checks::Violation,
+    detect::mask,
+    identity::Server,
+    mcp::{Activity, Cancellations, Kind, Peer, ToolNotes},
+    meters::Meters,
+    pins::Pins,
+};
+
+/// What all sessions have in common.
+#[derive(Debug, Default)]
+pub struct Shared {
+    next_id: AtomicU64,
+    pub pins: Pins,
+    pub(crate) meters: Meters,
+    pub(crate) notes: ToolNotes,
+    pub(crate) cancellations: Cancellations,
+    records_content: bool,
+}
+
+impl Shared {
+    /// With `records_content`, each call's request and answer become an [`Event::content`].
+    pub fn new(records_content: bool) -> Self {
+        Self { records_content, ..Self::default() }
+    }
+
+    pub(crate) fn records_content(&self) -> bool {
+        self.records_content
+    }
+
+    /// Ids rise, follow the clock in microseconds, and so differ between runs.
+    pub(crate) fn next_id(&self, now: SystemTime) -> u64 {
+        let micros = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+        self.next_id.fetch_max(micros, Ordering::Relaxed);
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Event {
+    pub(crate) id: u64,
+    pub(crate) time: SystemTime,
+    pub(crate) server: Option<Arc<Server>>,
+    pub(crate) detail: Detail,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Detail {
+    Connect,
+    /// It is a server, or more is known of it. For the inventory alone.
+    Seen,
+    /// For replay alone. The event's id is that of the call.
+    Content {
+        from: Peer,
+        message: String,
+    },
+    /// With the event and the tool of each call in flight, the likeliest first.
+    Effect {
+        activity: Activity,
+        calls: Vec<(u64, String)>,
+    },
+    Request {
+        method: &'static str,
+        kind: Kind,
+        name: String,
+        request_id: Option<String>,
+        outcome: Outcome,
+        duration: Duration,
+        /// Its id, and who gave it.
+        approval: Option<Box<[String; 2]>>,
+    },
+    Approval(Box<Approval>),
+    Violation {
+        violation: Box<Violation>,
+        source: u64,
+        /// What the message was about.
+        target: Option<(Kind, String)>,
+    },
+    Gap {
+        cause: &'static str,
+        description: String,
+        count: u64,
+    },
+}
+
+/// A step in the life of an approval.
+#[derive(Clone, Debug)]
+pub struct Approval {
+    pub id: String,
+    /// `requested`, `approved` or `denied`.
+    pub step: &'static str,
+    pub tool: String,
+    pub server_id: String,
+    pub caller: String,
+    pub approver: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Outcome {
+    Ok,
+    Error,
+    Blocked,
+    Cancelled,
+    Unanswered,
+}
+
+/// A call's request or answer, masked.
+pub struct Content {
+    pub call: u64,
+    pub from: Peer,
+    pub message: String,
+    pub was_masked: bool,
+}
+
+impl Event {
+    /// Says that `count` things went unrecorded or unjudged.
+    pub fn gap(
+        shared: &Shared,
+        now: SystemTime,
+        cause: &'static str,
+        description: String,
+        count: u64,
+    ) -> Self {
+        Self {
+            id: shared.next_id(now),
+            time: now,
+            server: None,
+            detail: Detail::Gap { cause, description, count },
+        }
+    }
+
+    pub fn approval(shared: &Shared, time: SystemTime, approval: Approval) -> Self {
+        Self {
+            id: shared.next_id(time),
+            time,
+            server: None,
+            detail: Detail::Approval(approval.into()),
+        }
+    }
+
+    /// Whether it tells of something that was blocked.
+    pub fn is_enforcement(&self) -> bool {
+        match &self.detail {
+            Detail::Violation { violation, .. } => violation.blocks(),
+            Detail::Request { outcome, .. } => *outcome == Outcome::Blocked,
+            _ => false,
+        }
+    }
+
+    /// The user whose session it is of.
+    pub fn uid(&self) -> Option<u32> {
+        Some(self.server.as_ref()?.identity.actor()?.uid)
+    }
+
+    pub fn is_call(&self) -> bool {
+        matches!(self.detail, Detail::Request { .. })
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn time(&self) -> SystemTime {
+        self.time
+    }
+
+    pub fn server(&self) -> Option<&Arc<Server>> {
+        self.server.as_ref()
+    }
+
+    /// Whether it only puts its server in the inventory.
+    pub fn is_sighting(&self) -> bool {
+        matches!(self.detail, Detail::Seen)
+    }
+
+    /// Whether it has a [`Record`].
+    pub fn is_recorded(&self) -> bool {
+        !matches!(self.detail, Detail::Seen | Detail::Content { .. })
+    }
+
+    /// The bytes of traffic that it holds.
+    pub fn weight(&self) -> usize {
+        if let Detail::Content { message, .. } = &self.detail { message.len() } else { 0 }
+    }
+
+    pub fn content(&self) -> Option<Content> {
+        let Detail::Content { from, message } = &self.detail else {
+            return None;
+        };
+        let mut message: Value = serde_json::from_str(message).ok()?;
+        let id = message.get_mut("id").map(Value::take);
+        let was_masked = mask::json(&mut message, mask::whole);
+        message.as_object_mut()?.extend(id.map(|_| ("id".into(), 1.into())));
+        Some(Content { call: self.id, from: *from, message: message.to_string(), was_masked })
+    }
+}
