@@ -267,17 +267,15 @@ pub enum ToSupervisor {
         connection: SessionId,
         favour: Favour,
     },
-    /// The connection's destination serves MCP.
-    Learn {
-        connection: SessionId,
-    },
 }
 
-/// What only the supervisor can make for a connection.
+/// What only the supervisor can do for a connection.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Favour {
     /// A socket that is connected to its destination.
     Dial,
+    /// Its user's later connections to that address go straight to the relay.
+    Learn,
     /// A key and a certificate, in PEM.
     Certificate { host: String },
 }

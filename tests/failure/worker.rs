@@ -1,6 +1,11 @@
 //! The worker's death, and its confinement.
 
-use std::io::Write;
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+};
+
+use procfs::net::TcpState;
 
 use super::*;
 
@@ -129,6 +134,47 @@ fn the_next_one_has_the_last_good_policy_and_judges_http() {
     assert_refused(&post("remove_file")[0], DENIED);
     assert!(post("write_file")[0]["result"].is_object());
     eventually("the error's return", || status(&scene)["policy_error"].is_string());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_socket_that_it_asked_for_goes_to_no_client_of_the_next() {
+    let scene = Scene::new(DENY_REMOVE);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let post = |server: &TcpListener| {
+        let url = format!("http://{}/mcp", server.local_addr().unwrap());
+        scene.start(&daemon.cgroup.enter(&curl(&url, &call(1, "write_file", json!({})))))
+    };
+    let is_dialled = |server: &TcpListener| {
+        procfs::net::tcp().unwrap().iter().any(|socket| {
+            (socket.remote_address, &socket.state)
+                == (server.local_addr().unwrap(), &TcpState::SynSent)
+        })
+    };
+    // Each becomes known, and then has a full backlog, so that a dial waits.
+    let servers = [(); 2].map(|()| {
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = post(&server);
+        let (mut accepted, _) = server.accept().unwrap();
+        assert!(accepted.read(&mut [0; 4096]).unwrap() > 0);
+        accepted.write_all(b"HTTP/1.1 202 Accepted\r\ncontent-length: 0\r\n\r\n").unwrap();
+        client.finish().success();
+        rustix::net::listen(&server, 0).unwrap();
+        (TcpStream::connect(server.local_addr().unwrap()).unwrap(), server)
+    });
+    let _clients = servers.each_ref().map(|(_, server)| {
+        daemon.kill_worker();
+        let client = post(server);
+        eventually("a dial", || is_dialled(server));
+        client
+    });
+    let (_, first) = &servers[0];
+    first.accept().unwrap();
+    eventually("the dial's end", || !is_dialled(first));
+    first.set_nonblocking(true).unwrap();
+    // On a slow machine the dial may have timed out.
+    let dialled = first.accept().map(|(mut stream, _)| stream.read(&mut [0; 4096]).unwrap());
+    assert_eq!(dialled.unwrap_or(0), 0, "the first server got the second's request");
 }
 
 #[test]

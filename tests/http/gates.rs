@@ -169,17 +169,14 @@ post('{"jsonrpc":"2.0","id":1,"method":"tools/list"}')
 def status(cut):
     raw, line = socket.create_connection(address), b"OPTIONS  /x HTTP/1.1\r\nhost: a\r\n\r\n"
     call = f"POST /x HTTP/1.1\r\nhost: a\r\nconnection: close\r\ncontent-length: {len(denied)}\r\n\r\n{denied}"
-    try:
-        raw.sendall(line[:cut]), time.sleep(0.1), raw.sendall(line[cut:] + call.encode())
-        return raw.recv(12).decode()
-    except OSError:
-        return ""
-# Until the kernel knows the address, it lets the odd line pass and catches the call behind it.
+    raw.sendall(line[:cut]), time.sleep(0.1), raw.sendall(line[cut:] + call.encode())
+    return raw.recv(12).decode()
 for cut in [9, 99]:
-    print(any(status(cut) == "HTTP/1.1 400" for _ in range(20)))
+    print(status(cut))
 "#;
     let output = scene.run(&exec(&script(&scene, &server, lines))).success();
-    assert!(output.ends_with("True\nTrue\n") && scene.ran().is_empty(), "{output}");
+    assert!(output.ends_with("HTTP/1.1 400\nHTTP/1.1 400\n"), "{output}");
+    assert!(scene.ran().is_empty());
 }
 
 #[test]

@@ -183,13 +183,17 @@ pub fn keep_house(
 
 /// Returns when the worker is gone. It never writes to the worker, so the two cannot deadlock.
 pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
+    // Each worker counts its requests and policies from the start, so the next would misread a reply.
+    let Some(asker) = agent.worker.present() else { return };
     while let Ok(packet) = receiver.receive() {
         crate::sys::release_memory();
         match packet.message {
             ToSupervisor::Gates(gates) => {
-                let serial = gates.serial;
+                let (serial, asker) = (gates.serial, asker.clone());
                 match agent.set_gates(gates) {
-                    Ok(()) => agent.worker.tell(&ToWorker::Gated { serial }),
+                    Ok(()) => drop(spawn(agent, "gated", move |_| {
+                        asker.sender.tell(&ToWorker::Gated { serial })
+                    })),
                     Err(error) => tracing::error!("cannot update the launch gate: {error:#}"),
                 }
             }
@@ -219,11 +223,12 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
                 agent.taps.end(agent, session);
                 agent.connections.remove(session);
             }
-            ToSupervisor::Learn { connection } => net::learn(agent, connection),
             // The worker has a time limit on these three, in case no thread can be had.
             ToSupervisor::Request { id, connection, favour } => {
-                let _ =
-                    spawn(agent, "favour", move |agent| net::grant(agent, id, connection, favour));
+                let asker = asker.clone();
+                let _ = spawn(agent, "favour", move |agent| {
+                    net::grant(agent, &asker.sender, id, connection, favour)
+                });
             }
             ToSupervisor::Identify { session: id } => {
                 let _ = agent.sessions.get(id).map(|session| {

@@ -107,7 +107,8 @@ pub fn main(state: &Path) -> Result<()> {
         match message {
             ToWorker::Stop | ToWorker::Start(_) => break,
             ToWorker::Gated { serial } => {
-                *lock(&worker.gated.0) = serial;
+                let mut gated = lock(&worker.gated.0);
+                *gated = serial.max(*gated);
                 worker.gated.1.notify_all();
             }
             ToWorker::EventFile => {

@@ -6,14 +6,17 @@ use std::{
     net::SocketAddr,
     os::fd::OwnedFd,
     sync::{
-        Arc, Mutex, Once,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
 };
 
 use mcpward_engine::{identity::Identity, web::Location};
-use tokio::{net::TcpStream, sync::oneshot};
+use tokio::{
+    net::TcpStream,
+    sync::{OnceCell, oneshot},
+};
 
 use super::{
     Worker,
@@ -50,7 +53,7 @@ pub struct Relayed {
     /// The cookie of the caller's network namespace.
     pub network: u64,
     stderr: Mutex<Option<OwnedFd>>,
-    learned: Once,
+    learned: OnceCell<()>,
 }
 
 pub fn locate(destination: SocketAddr) -> Location {
@@ -80,7 +83,8 @@ impl Arrival {
             id,
             network,
             stderr: Mutex::new(self.stderr),
-            learned: Once::new(),
+            // Nothing was withheld if the connect gate sent it here.
+            learned: OnceCell::new_with(first.is_empty().then_some(())),
         });
         let client =
             self.client.ok_or_else(|| io::Error::other("the worker is out of descriptors"))?;
@@ -109,11 +113,11 @@ impl Relayed {
         answer?.map_err(io::Error::other)?.map_err(io::Error::other)
     }
 
-    /// Its destination serves MCP.
-    pub fn learn(&self) {
-        self.learned.call_once(|| {
-            self.worker.supervisor.tell(&ToSupervisor::Learn { connection: self.id })
-        });
+    /// Its destination serves MCP. Returns once the connect gate knows, since the first-send gate
+    /// sees less.
+    pub async fn learn(&self) {
+        let ask = async || drop(Box::pin(self.request(Favour::Learn)).await);
+        self.learned.get_or_init(ask).await;
     }
 
     /// A connection rule denies its destination.

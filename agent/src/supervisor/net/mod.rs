@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     lock,
-    protocol::{Favour, SessionId, ToWorker},
+    protocol::{Favour, Sender, SessionId, ToWorker},
 };
 
 /// The worker names a connection, and never an address or a process.
@@ -88,7 +88,13 @@ fn hand_over(
         .inspect_err(|_| agent.connections.remove(id))
 }
 
-pub fn grant(agent: &Agent, id: u64, connection: SessionId, favour: Favour) {
+pub fn grant(
+    agent: &Arc<Agent>,
+    asker: &Sender<ToWorker>,
+    id: u64,
+    connection: SessionId,
+    favour: Favour,
+) {
     let route = agent
         .connections
         .get(connection)
@@ -101,6 +107,10 @@ pub fn grant(agent: &Agent, id: u64, connection: SessionId, favour: Favour) {
                 .inspect_err(|_| agent.connections.relays.forget(agent, &route))?;
             Ok((Vec::new(), Some(socket)))
         }
+        Favour::Learn => {
+            Relays::learn(agent, &route);
+            Ok(Default::default())
+        }
         Favour::Certificate { host } => {
             Ok((agent.authority.load()?.issue(&host)?.into_bytes(), None))
         }
@@ -110,18 +120,11 @@ pub fn grant(agent: &Agent, id: u64, connection: SessionId, favour: Favour) {
         |goods| (None, goods),
     );
     // If the worker is gone, the thread that reads from it acts.
-    let _ = agent.worker.send(
+    let _ = asker.send(
         &ToWorker::Granted { id, error },
         &bytes,
         socket.as_ref().map(AsFd::as_fd).as_slice(),
     );
-}
-
-/// Sends this user's later connections to the same address straight to the relay.
-pub fn learn(agent: &Arc<Agent>, connection: SessionId) {
-    if let Some(route) = agent.connections.get(connection) {
-        Relays::learn(agent, &route);
-    }
 }
 
 /// Has the probes refuse the same by themselves, should the supervisor be gone.

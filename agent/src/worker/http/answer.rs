@@ -87,6 +87,12 @@ impl Exchange {
     ) -> Response<Body> {
         let (status, conduit) = (response.status(), self.conduit.clone());
         self.note_response(&conversation, status, response.headers());
+        if let Some(relayed) = conduit.relayed()
+            && status.is_success()
+            && conduit.tunnels.is_empty()
+        {
+            relayed.learn().await;
+        }
         if status.is_success() && self.ticket.awaits_a_challenge() {
             let (refusal, end) = conversation.learning(|session, policy, now| {
                 session.judge_acceptance(policy, &mut self.ticket, now)
@@ -116,15 +122,8 @@ impl Exchange {
         headers: &HeaderMap,
     ) {
         let (conduit, conversations) = (&self.conduit, &self.conduit.web.conversations);
-        if status.is_success() {
-            if !self.call.is_known {
-                conversations.learn(conduit, self.call.place.key.clone());
-            }
-            conduit
-                .relayed()
-                .filter(|_| conduit.tunnels.is_empty())
-                .into_iter()
-                .for_each(|relayed| relayed.learn());
+        if status.is_success() && !self.call.is_known {
+            conversations.learn(conduit, self.call.place.key.clone());
         }
         match (self.headers.get(SESSION_ID), headers.get(SESSION_ID)) {
             (None, Some(given)) => {
