@@ -27,7 +27,7 @@ fn verify(scene: &Scene, files: &str) -> Finished {
 #[test]
 fn events_wait_for_a_collector_that_hangs_or_is_down_even_across_a_restart() {
     let scene = Scene::new(DENY_REMOVE);
-    let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
+    let deaf = TcpListener::bind(("127.0.0.1", free_port())).unwrap();
     let line = |address| {
         format!(
             "env OTEL_EXPORTER_OTLP_TIMEOUT=600000 OTEL_EXPORTER_OTLP_ENDPOINT=http://{address} {}",

@@ -118,10 +118,12 @@ fn a_rollout_outlives_a_replica() {
     assert_eq!(admitted(), [false, true]);
     // It has both check-ins open, and dies before it can answer them.
     signal(doomed.talk.pid(), Signal::STOP);
-    // It may have been stopped with the lock that all changes share.
+    // It may have been stopped with the lock that all changes share, and others of its own behind that.
     let release = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'idle in transaction' AND now() - state_change > '0.5s'";
-    database.execute("SELECT pg_sleep(1)");
-    database.execute(release);
+    for _ in 0..4 {
+        database.execute("SELECT pg_sleep(0.6)");
+        database.execute(release);
+    }
     let promote = other.post("fleet.promoteRollout", json!({"label": "canary"}));
     assert_eq!(admitted(), [false, true]);
     signal(doomed.talk.pid(), Signal::KILL);

@@ -76,10 +76,9 @@ fn flag_block_ask_and_approve(database: Database) {
     let approved = Instant::now();
     let mut tried = Duration::ZERO;
     while is_blocked() {
+        assert!(tried < Duration::from_secs(2), "it was still blocked after {tried:?}");
         tried = approved.elapsed();
-        assert!(tried < PATIENCE);
     }
-    assert!(tried < Duration::from_secs(2), "it was still blocked after {tried:?}");
     assert_eq!(agents[2].write_through(&servers[2])["content"][0]["text"], "wrote a.txt");
     assert_eq!(agents[2].scene.ran(), ["write_file"]);
 

@@ -1,6 +1,6 @@
 //! A fleet server on either database, a host that is only a credential, and a browser.
 
-use std::{net::TcpListener, sync::LazyLock};
+use std::sync::LazyLock;
 
 use mcpward_engine::fleet::{CHECK_IN, ENROL, REPORT};
 
@@ -11,10 +11,6 @@ pub const TOKEN: &str = "the-enrolment-token";
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> =
     LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
-
-pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
 
 #[derive(Debug)]
 pub struct Answer {

@@ -14,7 +14,7 @@ use std::{
 pub use daemon::{Cgroup, Daemon};
 use serde_json::{Value, json};
 pub use talk::{Finished, Talk};
-pub use web::{Listener, curl};
+pub use web::{Listener, curl, free_port};
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_mcpward");
 /// Only a broken test waits this long.
