@@ -36,6 +36,8 @@ pub enum Request {
     Status,
     /// For when the supervisor is in no state to tell the worker.
     Lift,
+    /// Answered once the kernel enforces, with whether there was a lift.
+    UndoLift,
     Query(Query),
     Approvals {
         all: bool,

@@ -286,8 +286,10 @@ pub struct Gates {
     pub resolves: bool,
     pub enforcing: bool,
     pub fails_open: bool,
-    /// Differs between two policies.
+    /// Rises with each that one worker sends.
     pub serial: u64,
+    /// Of the policy.
+    pub fingerprint: u64,
     /// Base names that are denied, however they are run.
     pub denied: Vec<String>,
     /// Base names whose launches are always held.

@@ -123,6 +123,35 @@ fn a_session_goes_from_the_tap_to_the_relay_and_keeps_its_name() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_line_that_the_tap_saw_begin_is_judged_if_all_of_it_comes_later() {
+    let scene = Scene::new(&format!("mode: shadow\n{TWO_LISTS}"));
+    let agent = Daemon::start(&scene, "--policy policy");
+    let mut server = scene.start(&agent.cgroup.enter("python server.py")).initialized();
+    server.ask(&write_file(1));
+    server.write(" ");
+    eventually("that the blank is read", || server.has_read_all());
+    scene.ran();
+    agent.reload(&scene, TWO_LISTS);
+    assert_refused(&server.ask(&remove_file(2)), DENIED);
+    assert!(scene.ran().is_empty());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_tapped_server_that_is_called_just_after_its_denial_is_killed() {
+    let scene = Scene::new("{}");
+    let agent = Daemon::start(&scene, "--policy policy");
+    let mut server = scene.start(&agent.cgroup.enter(&format!("{BARE} stubborn"))).initialized();
+    eventually("its entry", || !scene.servers().is_empty());
+    scene.ran();
+    agent.reload(&scene, "stdio: {deny_stdio: true}");
+    server.send(&write_file(1));
+    eventually("its end", || state(server.pid()).is_none());
+    assert!(scene.ran().is_empty());
+}
+
+#[test]
+#[ignore = "needs root"]
 fn an_older_https_connection_is_observed() {
     let (scene, cgroup) = (Scene::new(DENY_REMOVE).with_certificates(), Cgroup::new());
     let server = scene.listen("node odd_server.js tls");

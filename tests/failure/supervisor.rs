@@ -106,17 +106,15 @@ fn a_plain_stop_leaves_nothing() {
 fn lift_ends_enforcement_whether_the_agent_works_hangs_or_is_dead() {
     let scene = Scene::new(RULES);
     let lift = |flags| scene.run(&format!("mcpward lift --state-dir state {flags}")).success();
-    let await_mode = |mode| eventually(mode, || status(&scene)["mode"] == mode);
     let daemon = Daemon::start(&scene, "--policy policy");
     let mut talk = scene.start(&daemon.cgroup.enter("./native")).initialized();
     lift("");
-    await_mode("observing");
+    assert_eq!(status(&scene)["mode"], "observing");
     assert!(talk.ask(&call(1, "remove_file", json!({})))["result"].is_object());
     scene.run(&daemon.cgroup.enter("date")).success();
     assert_eq!(status(&scene)["is_lifted"], true);
     lift("--undo");
-    await_mode("enforcing");
-    eventually("a kill", || scene.run(&daemon.cgroup.enter("date")).status == 137);
+    assert_eq!(scene.run(&daemon.cgroup.enter("date")).status, 137);
     assert_enforced(&scene, &mut talk, 2);
 
     freeze(daemon.agent.pid());
@@ -131,7 +129,7 @@ fn lift_ends_enforcement_whether_the_agent_works_hangs_or_is_dead() {
     let daemon = Daemon::on(cgroup, &scene, "--policy policy");
     scene.run(&daemon.cgroup.enter("date")).success();
     lift("--undo");
-    eventually("a kill", || scene.run(&daemon.cgroup.enter("date")).status == 137);
+    assert_eq!(scene.run(&daemon.cgroup.enter("date")).status, 137);
     let watchdog = daemon.helper("watchdog");
     let cgroup = crash(daemon);
     assert_eq!(converse(&scene, &cgroup).status, 137);
@@ -143,6 +141,20 @@ fn lift_ends_enforcement_whether_the_agent_works_hangs_or_is_dead() {
     assert!(scene.run(&exec("true")).stderr.contains("enforcement is lifted"));
     assert!(lift("--undo").starts_with("No agent runs"));
     assert!(gaps(&scene, "lift").iter().any(|gap| text(&gap["description"]).contains("is back")));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_lift_that_the_supervisor_slept_through_is_undone() {
+    let scene = Scene::new(RULES);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    freeze(daemon.agent.pid());
+    scene.run("mcpward lift --state-dir state").success();
+    let undo = scene.start("mcpward lift --state-dir state --undo");
+    eventually("the mark's removal", || !scene.path("state/lifted").exists());
+    signal(daemon.agent.pid(), Signal::CONT);
+    undo.finish().success();
+    assert_eq!(scene.run(&daemon.cgroup.enter("date")).status, 137);
 }
 
 #[test]

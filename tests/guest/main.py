@@ -137,6 +137,8 @@ def sessions_outlive_an_upgrade():
     run("dpkg-deb -Znone -b next next.deb && dpkg -i next.deb")
     assert service("MainPID") not in (before, "0")
     assert_enforced()
+    assert "result" in live["session"].ask(call("spawn")) and ran() == ["spawn"]
+    eventually("what it ran", lambda: "tool `spawn` ran" in run("mcpward events --tool spawn"))
 
 
 def a_killed_supervisor_fails_closed():
@@ -191,11 +193,10 @@ def a_restart_keeps_the_last_good_policy():
 
 def lift_ends_enforcement():
     run("mcpward lift")
-    eventually("the lift", lambda: status()["mode"] == "observing")
+    assert status()["mode"] == "observing"
     assert "result" in live["session"].ask(call("remove_file")) and not is_denied_launch()
     assert ran() == ["remove_file"]
     run("mcpward lift --undo")
-    eventually("a kill", is_denied_launch)
     assert_enforced()
 
 

@@ -233,7 +233,9 @@ impl Custody {
         let client = client
             .and_then(|pid| Process::open(pid).ok())
             .filter(|client| stored[0].as_ref().is_some_and(|stdin| client.writes_to(stdin)));
-        let (id, _) = agent.sessions.insert(Session { reader, client, chain, identity }).ok()?;
+        let (id, session) =
+            agent.sessions.insert(Session { reader, client, chain, identity }).ok()?;
+        agent.probes.taps.follow_server(session.reader.pid(), id);
         let mut tables = lock(&self.0);
         tables.slots.insert(slot);
         tables.kept.insert(

@@ -242,8 +242,10 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
             }
             ToSupervisor::Cut { tap, host, reason } => {
                 if let Some(pid) = agent.taps.pid(tap) {
+                    // The next message may remove it.
+                    let session = agent.sessions.get(tap);
                     let _ = spawn(agent, "cut", move |agent| {
-                        taps::cut(agent, tap, pid, host.as_ref(), reason)
+                        taps::cut(agent, session.as_deref(), pid, host.as_ref(), reason)
                     });
                 }
             }

@@ -21,15 +21,7 @@ pub fn lift(folder: &Path, undoes: bool) -> Result<&'static str> {
     );
     let marker = folder.join(LIFTED_FILE);
     if undoes {
-        return match fs::remove_file(marker) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Ok("Enforcement was not lifted.\n")
-            }
-            Ok(()) if control::connect(folder).is_ok() => Ok("The policy is enforced again.\n"),
-            removed => {
-                Ok(removed.map(|()| "No agent runs, so nothing is enforced until one starts.\n")?)
-            }
-        };
+        return undo(folder, &marker);
     }
     // The kernel hears of it even if the disk is full.
     let marked = fs::write(&marker, "");
@@ -47,6 +39,25 @@ pub fn lift(folder: &Path, undoes: bool) -> Result<&'static str> {
         )
     })?;
     Ok("Enforcement is lifted, across restarts too, until `mcpward lift --undo`.\n")
+}
+
+fn undo(folder: &Path, marker: &Path) -> Result<&'static str> {
+    let was_marked = match fs::remove_file(marker) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => false,
+        removed => removed.map(|()| true)?,
+    };
+    let was_lifted = control::connect(folder)
+        .is_ok()
+        .then(|| control::ask(folder, &Request::UndoLift))
+        .transpose()
+        .context(
+            "the lift is undone, but the policy may not be enforced yet; see `mcpward status`",
+        )?;
+    Ok(match (was_marked, was_lifted) {
+        (false, None | Some(false)) => "Enforcement was not lifted.\n",
+        (true, None) => "No agent runs, so nothing is enforced until one starts.\n",
+        _ => "The policy is enforced again.\n",
+    })
 }
 
 /// What the probes of a dead agent are doing, if anything. Only root can tell.

@@ -15,6 +15,7 @@ mod net;
 mod older;
 mod preflight;
 mod probes;
+mod proposals;
 mod quota;
 pub mod run;
 mod scope;
@@ -309,6 +310,8 @@ impl Drop for Supervisor {
         if self.has_successor {
             agent.probes.abandon();
         } else {
+            // The kernel may take a while to free what was pinned, and it must not act on our exit.
+            let _ = agent.probes.address().and_then(Guard::open).map(|mut guard| guard.disarm());
             self.pins.iter().for_each(Pins::remove_all);
             Address::withdraw(&agent.folder);
         }

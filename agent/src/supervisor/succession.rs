@@ -18,10 +18,12 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{Map, MapData, RingBuf};
-use mcpward_engine::policy::Source;
 
 use super::{
-    Agent, Options, dispatch, systemd,
+    Agent, Options, dispatch,
+    guard::Guard,
+    proposals::{Proposals, Reading},
+    systemd,
     worker_link::{self, Connection, helper},
 };
 use crate::{
@@ -39,15 +41,11 @@ const PING_EVERY: Duration = Duration::from_secs(2);
 /// Each has waited for the link's whole timeout.
 const MAX_MISSED_PINGS: u32 = 2;
 
-/// A policy's files, or why they cannot be read.
-type Reading = Result<Vec<Source>, String>;
-
 /// All that a worker is given at its start.
 pub struct Succession {
     folder: PathBuf,
     start: Mutex<Start>,
-    /// The policy's files as they are now, with their number, unless a worker has accepted them.
-    proposed: Mutex<(u64, Option<Reading>)>,
+    proposed: Mutex<Proposals>,
     events: Mutex<File>,
     /// In the order of [`ToWorker::Start`], after the event file.
     descriptors: Vec<OwnedFd>,
@@ -124,6 +122,16 @@ impl Succession {
             .spawn()
             .context("cannot start the worker")?;
         let pid = lock(&self.child).insert(child).id();
+        // It calls the fleet as it starts, past our probes or those that the last daemon left.
+        let is_daemon = lock(&self.start).is_daemon;
+        let is_ours = |guard: &Guard| {
+            guard.settings().supervisor == std::process::id() || guard.settings().is_orphan != 0
+        };
+        if let Some(mut guard) =
+            Guard::find(&self.folder).filter(|guard| is_daemon && is_ours(guard))
+        {
+            guard.change(|settings| settings.worker = pid);
+        }
         let ((sender, receiver), events) =
             (protocol::split(socket.try_clone()?)?, lock(&self.events));
         let descriptors: Vec<_> =
@@ -156,20 +164,13 @@ impl Succession {
     }
 
     pub fn propose(&self, agent: &Agent, sources: Reading) {
-        let serial = {
-            let mut proposed = lock(&self.proposed);
-            *proposed = (proposed.0 + 1, Some(sources.clone()));
-            proposed.0
-        };
+        let serial = lock(&self.proposed).add(sources.clone());
         agent.worker.tell(&ToWorker::Policy { serial, sources });
     }
 
     /// The next worker starts with it.
     pub fn accepted(&self, agent: &Agent, serial: u64) {
-        let mut proposed = lock(&self.proposed);
-        if proposed.0 == serial
-            && let Some(Ok(sources)) = proposed.1.take()
-        {
+        if let Some(sources) = lock(&self.proposed).accept(serial) {
             lock(&self.start).policy = sources;
             self.store_policy(agent);
         }
@@ -185,8 +186,8 @@ impl Succession {
     }
 
     pub fn repeat_proposal(&self, agent: &Agent) {
-        let proposed = lock(&self.proposed).clone();
-        if let (serial, Some(sources)) = proposed {
+        let proposed = lock(&self.proposed).newest();
+        if let Some((serial, sources)) = proposed {
             agent.worker.tell(&ToWorker::Policy { serial, sources });
         }
     }
@@ -197,7 +198,7 @@ impl Succession {
             (Err(error), Some(last)) if error.is::<Invalid>() => {
                 self.reap();
                 let broken = std::mem::replace(&mut lock(&self.start).policy, last);
-                *lock(&self.proposed) = (1, Some(Ok(broken)));
+                lock(&self.proposed).add(Ok(broken));
                 *newborn = self.spawn()?;
                 newborn.gates()
             }
@@ -209,7 +210,13 @@ impl Succession {
         if let Ok(copy) = file.try_clone() {
             *lock(&self.events) = copy;
         }
-        let _ = agent.worker.send(&ToWorker::EventFile, &[], &[file.as_fd()]);
+        // One that is starting was given the last file.
+        let deadline = Instant::now() + START_TIMEOUT;
+        while agent.worker.send(&ToWorker::EventFile, &[], &[file.as_fd()]).is_err()
+            && Instant::now() < deadline
+        {
+            thread::sleep(PING_EVERY);
+        }
     }
 
     /// Returns the receiving half, which [`serve`] takes.

@@ -146,8 +146,8 @@ impl Hub {
             && self.rewrite(|written| written.is_lifted = is_lifted).is_ok()
     }
 
-    pub fn announce_lift(&self) {
-        let words = match self.is_lifted() {
+    pub fn announce_lift(&self, is_lifted: bool) {
+        let words = match is_lifted {
             true => "enforcement is lifted, until `mcpward lift --undo`",
             false => "enforcement is back, after a lift",
         };

@@ -22,7 +22,11 @@ use std::{
         unix::net::UnixStream,
     },
     path::Path,
-    sync::{Arc, Condvar, Mutex, mpsc},
+    sync::{
+        Arc, Condvar, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::{Duration, SystemTime},
 };
@@ -52,7 +56,8 @@ const GATES_PATIENCE: Duration = Duration::from_secs(10);
 struct Worker {
     hub: Arc<Hub>,
     supervisor: Arc<Sender<ToSupervisor>>,
-    /// The serial of the newest policy that the kernel's gates follow.
+    /// The serials of the last [`Gates`] that were sent, and of the last that the kernel has.
+    published: AtomicU64,
     gated: (Mutex<u64>, Condvar),
     known: Mutex<KnownServers>,
     sessions: spliced::Sessions,
@@ -83,9 +88,7 @@ pub fn main(state: &Path) -> Result<()> {
     // A large policy takes a while to compile, and held processes must not wait for that.
     let (reload, changes) = mpsc::channel();
     let reloading = worker.clone();
-    thread::Builder::new()
-        .name("policy".into())
-        .spawn(move || changes.into_iter().for_each(|change| reloading.change(change)))?;
+    thread::Builder::new().name("policy".into()).spawn(move || reloading.follow(changes))?;
 
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .thread_name("relay")
@@ -191,22 +194,41 @@ pub fn main(state: &Path) -> Result<()> {
 }
 
 impl Worker {
-    fn change(&self, change: ToWorker) {
-        match change {
-            ToWorker::Policy { serial, sources } => self.reload(serial, sources),
-            ToWorker::Lift(is_lifted) if self.hub.lift(is_lifted) => {
-                self.spread();
-                self.hub.announce_lift();
+    fn follow(&self, changes: mpsc::Receiver<ToWorker>) {
+        let mut newest = 0;
+        for change in changes {
+            match change {
+                // One that is repeated for a new worker can come after a newer one.
+                ToWorker::Policy { serial, sources } if serial >= newest => {
+                    newest = serial;
+                    self.reload(serial, sources);
+                }
+                ToWorker::Lift(is_lifted) => _ = self.lift(is_lifted),
+                _ => {}
             }
-            _ => {}
         }
+    }
+
+    /// Returns whether that is news.
+    fn lift(&self, is_lifted: bool) -> bool {
+        let is_news = self.hub.lift(is_lifted);
+        if is_news {
+            // An emergency does not wait for a supervisor that may hang.
+            if is_lifted {
+                _ = self.publish_gates()
+            } else {
+                _ = self.spread()
+            }
+            self.hub.announce_lift(is_lifted);
+        }
+        is_news
     }
 
     fn reload(&self, serial: u64, sources: Result<Vec<Source>, String>) {
         let files = sources.iter().flatten().map(|source| source.path.clone()).collect();
         let error = self.hub.reload(sources, || {
             self.supervisor.tell(&ToSupervisor::Accepted { serial });
-            self.spread()
+            self.spread();
         });
         let mut status = lock(&self.status);
         if error.is_none() {
@@ -243,17 +265,20 @@ impl Worker {
         }
     }
 
-    /// Returns once the kernel has the policy, since until then a tapped session passes unjudged.
-    fn spread(&self) {
-        let (serial, (gated, changed)) = (self.hub.policy().serial(), &self.gated);
-        self.publish_gates();
-        drop(changed.wait_timeout_while(lock(gated), GATES_PATIENCE, |gated| *gated < serial));
+    /// Waits until the kernel has the policy, since until then a tapped session passes unjudged.
+    /// Returns whether it does.
+    fn spread(&self) -> bool {
+        let (serial, (gated, changed)) = (self.publish_gates(), &self.gated);
+        let waited =
+            changed.wait_timeout_while(lock(gated), GATES_PATIENCE, |gated| *gated < serial);
+        waited.is_ok_and(|(_, wait)| !wait.timed_out())
     }
 
-    fn publish_gates(&self) {
+    /// Returns their serial.
+    fn publish_gates(&self) -> u64 {
         // Held throughout, so that an older state cannot overtake a newer one.
         let known = lock(&self.known);
-        let policy = self.hub.policy();
+        let (serial, policy) = (self.published.fetch_add(1, Relaxed) + 1, self.hub.policy());
         let watch = policy.watch();
         let suspected = RUNNERS
             .into_iter()
@@ -265,7 +290,8 @@ impl Worker {
         self.supervisor.tell(&ToSupervisor::Gates(Gates {
             enforcing: policy.enforces(),
             fails_open: policy.fails_open(),
-            serial: policy.serial(),
+            serial,
+            fingerprint: policy.fingerprint(),
             denied: watch.denied.clone(),
             resolves: policy.resolves(),
             has_discovered: !discovered.is_empty(),
@@ -281,6 +307,7 @@ impl Worker {
             suspected,
             digests: watch.digests,
         }));
+        serial
     }
 
     async fn answer(

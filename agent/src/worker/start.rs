@@ -99,8 +99,9 @@ pub fn start(
         approvals::Desk::guarded(desk),
         resolver.map(Resolver::start).transpose()?,
     );
-    if hub.lift(is_lifted) && restarts == 0 {
-        hub.announce_lift();
+    // The last worker may have hung before it could say so.
+    if hub.lift(is_lifted) {
+        hub.announce_lift(true);
     }
     let worker = Arc::new(Worker {
         fleet: member
@@ -121,6 +122,7 @@ pub fn start(
         hub,
         requests: Default::default(),
         supervisor,
+        published: Default::default(),
         gated: Default::default(),
         known: Mutex::new(known),
         sessions: Default::default(),
@@ -138,8 +140,11 @@ pub fn start(
         .flatten()
         .map(|listener| metrics::serve(listener.into(), gauges.into()))
         .transpose()?;
-    let following =
-        worker.fleet.clone().map(|fleet| fleet.follow(move || spreading.spread())).transpose()?;
+    let following = worker
+        .fleet
+        .clone()
+        .map(|fleet| fleet.follow(move || _ = spreading.spread()))
+        .transpose()?;
     let answer = move |request: &Request, viewer| answer(&asked, &reading, request, viewer);
     descriptors.next().map(|listener| control::serve(listener.into(), answer)).transpose()?;
     Ok((worker, (trail, following)))
@@ -156,10 +161,18 @@ fn answer(
     match request {
         Request::Query(query) => query.answer(&lock(reading), viewer),
         Request::Status => Ok(serde_json::to_value(worker.status(viewer))?),
-        Request::Lift if viewer.is_some() => bail!("only root may lift enforcement"),
+        Request::Lift | Request::UndoLift if viewer.is_some() => {
+            bail!("only root may lift enforcement")
+        }
         Request::Lift => {
-            worker.change(ToWorker::Lift(true));
+            worker.lift(true);
             Ok(Value::Null)
+        }
+        Request::UndoLift => {
+            let was_lifted = worker.lift(false);
+            // The supervisor's word of it may be under way, or `lift` may have disarmed the probes.
+            ensure!(worker.spread(), "the supervisor does not answer");
+            Ok(was_lifted.into())
         }
         Request::Approvals { all } => Ok(serde_json::to_value(store::approvals::list(
             &lock(reading),

@@ -136,7 +136,7 @@ impl Compiler {
         ));
     }
 
-    pub fn finish(mut self) -> Policy {
+    pub fn finish(mut self, fingerprint: u64) -> Policy {
         self.environment();
         let builtin =
             (!self.builtin_mentioned).then(|| Box::new(Builtin::new(Family::ALL.to_vec())) as _);
@@ -177,6 +177,7 @@ impl Compiler {
             approvals: self.approvals.unwrap_or_default(),
             appeals: self.options.appeals,
             serial: super::next_serial(),
+            fingerprint,
             now: None,
             warnings: self.warnings,
             watch,

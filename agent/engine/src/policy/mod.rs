@@ -14,6 +14,7 @@ pub(crate) mod values;
 
 use std::{
     fmt::Write,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -96,6 +97,7 @@ pub struct Policy {
     appeals: Option<Arc<Appeals>>,
     /// Differs between two policies that could see a caller differently.
     serial: u64,
+    fingerprint: u64,
     /// What grants go by.
     now: Option<SystemTime>,
     warnings: Vec<String>,
@@ -117,11 +119,14 @@ impl Policy {
     /// No grant holds until [`Self::as_of`] gives it the time.
     pub fn compile_with(sources: &[Source], options: Options) -> Result<Self, PolicyError> {
         let paths: Vec<_> = sources.iter().map(|source| &*source.path).collect();
+        let texts: Vec<_> = sources.iter().map(|source| &*source.text).collect();
+        let fingerprint =
+            BuildHasherDefault::<DefaultHasher>::new().hash_one((texts, options.observe));
         let mut compiler = compile::Compiler::new(options);
         for source in sources {
             compiler.add(source, &paths)?;
         }
-        Ok(compiler.finish())
+        Ok(compiler.finish(fingerprint))
     }
 
     /// With the grants that hold at this time. It stays right until [`Self::next_expiry`].
@@ -203,9 +208,9 @@ impl Policy {
         self.fails_open
     }
 
-    /// Differs between two policies that could judge differently.
-    pub fn serial(&self) -> u64 {
-        self.serial
+    /// Equal for the same files and the same `observe`, in any process of one build.
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint
     }
 
     /// What the files ask for that will not happen.

@@ -20,7 +20,7 @@ pub struct Denials(Mutex<Learned>);
 struct Learned {
     map: HashMap<MapData, u64, u32>,
     /// Of the policy that denied them.
-    serial: Option<u64>,
+    fingerprint: Option<u64>,
     by_user: Table<u32, Vec<u64>>,
 }
 
@@ -38,7 +38,7 @@ impl Denials {
         }
         Ok(Self(Mutex::new(Learned {
             map: take(ebpf, "DENIED")?,
-            serial: None,
+            fingerprint: None,
             by_user: Table::new(),
         })))
     }
@@ -46,7 +46,7 @@ impl Denials {
     /// What another policy denied, this one may admit.
     pub fn follow(&self, gates: &Gates) {
         let learned = &mut *lock(&self.0);
-        if learned.serial.replace(gates.serial) != Some(gates.serial) {
+        if learned.fingerprint.replace(gates.fingerprint) != Some(gates.fingerprint) {
             learned
                 .map
                 .keys()

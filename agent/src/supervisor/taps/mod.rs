@@ -167,7 +167,13 @@ fn web(agent: &Agent, opened: &Opened) -> Option<Tapped> {
 
 /// Ends a tapped conversation that a rule denies: the server for stdio, or the TLS connections to
 /// `host`.
-pub fn cut(agent: &Agent, id: SessionId, pid: u32, host: Option<&Location>, reason: String) {
+pub fn cut(
+    agent: &Agent,
+    session: Option<&Session>,
+    pid: u32,
+    host: Option<&Location>,
+    reason: String,
+) {
     let Some(process) = Process::open(pid).ok().filter(|process| agent.scope.contains(process))
     else {
         return;
@@ -179,9 +185,7 @@ pub fn cut(agent: &Agent, id: SessionId, pid: u32, host: Option<&Location>, reas
         Some(host) => tls::connections(agent, &process)
             .filter(|(_, way)| way.leads_to(host))
             .for_each(|(socket, _)| rustix::net::connect_unspec(socket).unwrap_or_default()),
-        None => {
-            agent.sessions.get(id).into_iter().for_each(|session| session.kill(agent, true, false))
-        }
+        None => session.into_iter().for_each(|session| session.kill(agent, true, false)),
     }
     resume(agent, pid);
 }

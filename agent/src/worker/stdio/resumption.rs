@@ -30,8 +30,8 @@ struct Notes {
 
 pub struct Notebook {
     tape: Tape,
-    /// The session's acquaintance and the count of changes, when it was last written.
-    written: (usize, usize),
+    /// The session's stamp and the count of changes, when it was last written.
+    written: ([usize; 2], usize),
 }
 
 impl<K: Keeper> Relay<K> {
@@ -49,7 +49,7 @@ impl<K: Keeper> Relay<K> {
         let [from_client, from_server] = tapes;
         self.from_client.record_on(from_client);
         self.from_server.record_on(from_server);
-        self.notebook = Some(Notebook { tape: notes, written: (0, 0) });
+        self.notebook = Some(Notebook { tape: notes, written: Default::default() });
         let Some(Notes { session, is_mcp, own, outer, inner }) = remembered else { return Ok(0) };
 
         let is_torn = [
@@ -106,7 +106,7 @@ impl<K: Keeper> Relay<K> {
     }
 
     pub(super) fn write_notes(&mut self) {
-        let stamp = (self.session.acquaintance(), self.changes);
+        let stamp = (self.session.memory_stamp(), self.changes);
         if let Some(notebook) = self.notebook.as_mut().filter(|notebook| notebook.written != stamp)
         {
             let Kinship { own, outer, inner } = self.kinship.clone();

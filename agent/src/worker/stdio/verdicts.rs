@@ -22,7 +22,9 @@ const MAX_PROBATION: Duration = Duration::from_secs(30);
 
 impl<K: Keeper> Relay<K> {
     pub(super) async fn judge(&mut self, from: Peer, frame: Frame) {
-        if std::mem::take(&mut self.is_mid_line[from as usize]) {
+        // The tap may have lost the end of that line, and then this is the next.
+        let is_whole = || serde_json::from_slice::<serde::de::IgnoredAny>(frame.bytes()).is_ok();
+        if std::mem::take(&mut self.is_mid_line[from as usize]) && !is_whole() {
             let onward =
                 if from == Peer::Client { &mut self.to_server } else { &mut self.to_client };
             return onward.push(frame.bytes().clone());

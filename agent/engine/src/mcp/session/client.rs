@@ -52,6 +52,7 @@ impl Turn<'_> {
                     session.client_requests.contains(&id) && matches!(expect, Expect::Nothing);
                 let expect = if is_vague { Expect::Task(None) } else { expect };
                 self.forwarded.extend(self.headers.map(|_| id.clone()));
+                session.lost.remove(&id);
                 if let Some(older) = session.client_requests.insert(id.clone(), expect) {
                     session.finish(Some(&id), older, Outcome::Unanswered, self.now);
                 }

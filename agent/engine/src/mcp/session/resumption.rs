@@ -12,6 +12,9 @@ const LOST: &str = "mcpward was restarted while it had this request, which may o
 const NEVER_SENT: &str =
     "mcpward was restarted while this call waited for approval; it did not run";
 
+/// A late answer to any other reaches the client after its error.
+const MAX_LOST: usize = 128;
+
 /// What a session must not forget. The next release reads it during an upgrade.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -25,6 +28,8 @@ pub struct Memory {
     held: Vec<String>,
     /// Those that a person has answered, and that may be on their way to the server.
     pub released: Vec<String>,
+    /// Those that have had an error, and whose answers may come yet.
+    lost: Vec<String>,
 }
 
 impl Session {
@@ -40,12 +45,13 @@ impl Session {
             names: self.server.names().into(),
             held: self.client_requests.held_ids().map(Id::to_json).collect(),
             released: Vec::new(),
+            lost: self.lost.iter().take(MAX_LOST).map(Id::to_json).collect(),
         }
     }
 
-    /// Changes when the reader first answers, and when it gives a new name.
-    pub fn acquaintance(&self) -> usize {
-        usize::from(self.is_proven()) + self.server.names().len()
+    /// Changes when [`Self::memory`] does, but for the calls that wait for a person.
+    pub fn memory_stamp(&self) -> [usize; 2] {
+        [usize::from(self.is_proven()) + self.server.names().len(), self.lost.len()]
     }
 
     /// An answer to a request from before gets every result rule.
@@ -59,7 +65,7 @@ impl Session {
             (self.standing, self.is_in_inventory) = (Standing::Proven { reported }, true);
         }
         (self.connect_event, self.client_requests.has_unknown) = (memory.connect_event, true);
-        memory.released.iter().for_each(|id| self.give_up_on(id));
+        memory.released.iter().chain(&memory.lost).for_each(|id| self.give_up_on(id));
         let unsent = memory
             .held
             .iter()
@@ -98,5 +104,35 @@ impl Session {
             asker.extend((failure(&id, LOST) + "\n").bytes());
         }
         Some(verdict)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::UNIX_EPOCH;
+
+    use super::*;
+    use crate::{
+        mcp::{Forward, Frame},
+        policy::Policy,
+    };
+
+    #[test]
+    fn a_late_answer_is_dropped_after_a_second_restart_unless_its_id_was_used_again() {
+        let ping = r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#;
+        let answer = r#"{"jsonrpc":"2.0","id":1,"result":{}}"#;
+        let policy = Policy::compile(&[], false).unwrap();
+        let passes = |session: &mut Session, from, line: &'static str| {
+            let verdict = session.judge(&policy, from, &Frame::Line(line.into()), UNIX_EPOCH);
+            matches!(verdict.forward, Forward::Original)
+        };
+        for is_retried in [false, true] {
+            let [mut first, mut second] =
+                [(); 2].map(|()| Session::new(Default::default(), Default::default()));
+            assert!(first.lose(Peer::Client, ping.as_bytes()).is_some());
+            assert!(!is_retried || passes(&mut first, Peer::Client, ping));
+            assert!(second.resume(first.memory()).to_client.is_empty());
+            assert_eq!(passes(&mut second, Peer::Server, answer), is_retried);
+        }
     }
 }
