@@ -138,6 +138,21 @@ fn a_line_that_the_tap_saw_begin_is_judged_if_all_of_it_comes_later() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_refusal_waits_for_the_end_of_a_line_that_the_tap_saw_begin() {
+    let scene = Scene::new(&format!("mode: shadow\n{TWO_LISTS}"));
+    let agent = Daemon::start(&scene, "--policy policy");
+    let mut server = scene.start(&agent.cgroup.enter(BARE)).initialized();
+    // It writes the rest once it has been spliced.
+    server.send(&call(1, "halve", json!({})));
+    eventually("the first half", || scene.read("ran.log").contains("halved"));
+    agent.reload(&scene, TWO_LISTS);
+    server.send(&remove_file(2));
+    assert_eq!(server.receive()["id"], 1);
+    assert_refused(&server.receive(), DENIED);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_tapped_server_that_is_called_just_after_its_denial_is_killed() {
     let scene = Scene::new("{}");
     let agent = Daemon::start(&scene, "--policy policy");

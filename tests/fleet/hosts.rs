@@ -134,6 +134,19 @@ fn a_rollout_outlives_a_replica() {
     assert_eq!(admitted(), [true, true]);
 }
 
+#[test]
+#[ignore = "needs root"]
+fn a_new_worker_does_not_keep_the_policy_of_an_agent_with_other_labels() {
+    let database = Database::sqlite().unwrap();
+    let fleet = database.serve();
+    let agent = fleet.agent("a", "--label canary");
+    fleet.put_file(DENY_STDIO, "canary").ok();
+    fleet.await_hosts();
+    agent.scene.run(&exec(&format!("--fleet {} true", fleet.url))).success();
+    agent.daemon.kill_worker();
+    eventually("its own policy", || !agent.is_admitted(0));
+}
+
 /// Gives every request this one answer, so many times.
 fn impostor(body: String) -> String {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

@@ -157,6 +157,18 @@ fn a_new_denial_ends_a_live_stream() {
 }
 
 #[test]
+fn a_new_denial_ends_a_stream_that_had_not_begun() {
+    let relay = Relay::start();
+    let url = relay.gateway.url("/x?events=held&slow");
+    let client = relay.scene.start(&curl(&url, &allowed_call()));
+    eventually("the call", || relay.scene.read("ran.log").contains("write_file"));
+    relay.scene.write("policy", "http_servers: {deny_http: true}");
+    relay.gateway.talk.await_stderr("reloaded");
+    relay.release();
+    assert!(client.wait().success().contains("MCP servers without TLS are not permitted"));
+}
+
+#[test]
 fn mirrored_headers_must_match_the_body() {
     let relay = Relay::start();
     let body = call(1, "write_file", json!({"region": "é", "job": {"count": 42}}));

@@ -34,7 +34,8 @@ fn verify(enrolled: &Enrolled, signed: &Signed) -> Result<Statement> {
 
 impl Joined {
     pub(super) async fn keep_checking_in(&self, spread: &impl Fn()) {
-        let mut failures = u32::from(self.standing().error.is_some());
+        // What is on disk may be another agent's, with other labels, so the first is answered in full.
+        let mut failures = u32::from(self.standing().last_contact.is_none());
         loop {
             // A server that answers at once without news must not make this spin.
             let (outcome, ()) = tokio::join!(

@@ -64,11 +64,18 @@ impl Spool {
         })?
     }
 
-    /// `rest` is what did not arrive, with its number of events.
+    /// `rest` is what did not arrive, with its number of events. If the claim has lapsed, the id may be
+    /// another batch's by now.
     pub fn release(&self, id: i64, rest: Option<(&str, u64)>) {
+        // Not to try would deliver it again.
+        lock(&self.0).failed = None;
+        let own = std::process::id();
         self.attempt(|database| match rest {
-            None => database.execute("DELETE FROM spool WHERE id = ?", [id]),
-            Some((lines, count)) => database.execute("UPDATE spool SET lines = ?, events = ?, tries = tries + 1, claimed = 0 WHERE id = ?", params![lines, count as i64, id]),
+            None => database.execute("DELETE FROM spool WHERE id = ? AND claimant = ?", params![id, own]),
+            Some((lines, count)) => database.execute(
+                "UPDATE spool SET lines = ?, events = ?, tries = tries + 1, claimed = 0 WHERE id = ? AND claimant = ?",
+                params![lines, count as i64, id, own],
+            ),
         });
     }
 
@@ -92,5 +99,23 @@ impl Spool {
             ),
         };
         self.attempt(count).unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lapsed_claim_deletes_no_later_batch() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || crate::store::open(folder.path()).unwrap();
+        let spool = Spool::new(open());
+        assert!(spool.put("a", "first\n", 1));
+        let (id, _) = spool.claim("a").unwrap();
+        open().execute("DELETE FROM spool", []).unwrap();
+        assert!(spool.put("a", "second\n", 1));
+        spool.release(id, None);
+        assert_eq!(spool.claim("a"), Some((id, "second\n".into())));
     }
 }

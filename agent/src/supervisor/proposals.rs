@@ -34,8 +34,8 @@ impl Proposals {
         self.open.drain(..=place).next_back()?.1.ok()
     }
 
-    pub fn newest(&self) -> Option<(u64, Reading)> {
-        self.open.back().cloned()
+    pub fn open(&self) -> Vec<(u64, Reading)> {
+        self.open.clone().into()
     }
 }
 
@@ -50,6 +50,6 @@ mod tests {
             .map(|text| proposals.add(Ok(vec![Source { path: "a".into(), text: text.into() }])));
         assert_eq!(proposals.accept(good).unwrap()[0].text, "good");
         assert!(proposals.accept(older).is_none());
-        assert_eq!(proposals.newest().unwrap().0, broken);
+        assert!(matches!(proposals.open()[..], [(serial, _)] if serial == broken));
     }
 }

@@ -186,8 +186,8 @@ impl Succession {
     }
 
     pub fn repeat_proposal(&self, agent: &Agent) {
-        let proposed = lock(&self.proposed).newest();
-        if let Some((serial, sources)) = proposed {
+        let proposed = lock(&self.proposed).open();
+        for (serial, sources) in proposed {
             agent.worker.tell(&ToWorker::Policy { serial, sources });
         }
     }

@@ -60,10 +60,13 @@ pub fn relay(mut exchange: Exchange, response: Response<Incoming>) -> Response<B
         head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
     }
     exchange.may_resume = exchange.has_session_id();
+    // The policy may have changed since the request was judged.
+    let mut orders = exchange.conduit.web.hub.subscribe();
+    orders.mark_changed();
     let relay = Relay {
         chunks,
         framer: Some(Framer::default()),
-        orders: exchange.conduit.web.hub.subscribe(),
+        orders,
         refusals: None,
         endpoint: exchange.uri.clone(),
         claim: exchange.conduit.claim(),

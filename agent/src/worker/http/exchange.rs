@@ -148,6 +148,8 @@ impl Pending {
     /// Judges it, and passes it on if it may go. `decided` is the outcome of an earlier hold.
     pub async fn judge(self, decided: Option<(Arc<Hold>, Consent)>) -> Judged {
         let Self { conduit, conversation, call, head, start, decoded } = self;
+        // While it was held, its connection may have gone on to other requests.
+        let is_next = decided.is_none();
         conversation.resolve().await;
         let (size, first) = (decoded.as_ref().unwrap_or(&start.bytes).len(), start.bytes.clone());
         let judging = conversation.weighing(size, move |session, policy, now| {
@@ -196,7 +198,7 @@ impl Pending {
             },
         );
         head.headers.remove(UPGRADE);
-        Judged::Answered(match conduit.send(Request::from_parts(head, body), true).await {
+        Judged::Answered(match conduit.send(Request::from_parts(head, body), is_next).await {
             Ok(response) => exchange.answer(conversation, response).await,
             Err(why) => refuse(&conversation, exchange.ticket.failure(&why)).await,
         })

@@ -65,6 +65,8 @@ pub async fn open(
     let offer = timeout(HANDSHAKE_TIMEOUT, read_hello(&mut client, &mut buffer)).await??;
     let dialled = Location { tls: true, ..conduit.target.clone() };
     let named = offer.name.and_then(|name| Location::new(true, &name, Some(dialled.port), ""));
+    // First, so that a change during the dial is heard of.
+    let mut orders = conduit.web.hub.subscribe();
     let policy = conduit.web.hub.policy();
     // A name that the policy does not know is no way round a tunnel that it does, or round a denied
     // address. An address that is allowed may have other sites too.
@@ -97,7 +99,6 @@ pub async fn open(
     conduit.relayed().into_iter().for_each(|relayed| relayed.release_stderr());
     let mut server = conduit.dial().await?;
     server.write_all(&buffer).await?;
-    let mut orders = conduit.web.hub.subscribe();
     let denial = async {
         while orders.changed().await.is_ok() {
             let plan = orders.borrow().policy.tls_plan(&host);

@@ -22,7 +22,7 @@ use mcpward_engine::{
 };
 use tokio::{
     sync::{mpsc, watch},
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep_until, timeout, timeout_at},
 };
 
 use self::{
@@ -113,7 +113,7 @@ pub struct Relay<K> {
     phase: Phase,
     probation: Option<Probation>,
     holds: Holds,
-    /// The ids of the held calls that were answered, until they are written.
+    /// The ids of the held calls that were answered or given an error, until that is written.
     released: Vec<String>,
     kinship: Kinship,
     /// The digests have been asked for, and have not come.
@@ -188,6 +188,7 @@ impl<K: Keeper> Relay<K> {
             self.keeper.identify();
         }
         self.write_notes();
+        self.finish_server_line().await;
         self.adopt_policy().await;
         loop {
             self.pump(Peer::Server).await;
@@ -233,6 +234,19 @@ impl<K: Keeper> Relay<K> {
         }
         self.session.close(ended);
         self.record();
+    }
+
+    /// After a tap, so that no line of ours lands inside one that the client has half of.
+    async fn finish_server_line(&mut self) {
+        const PATIENCE: Duration = Duration::from_secs(1);
+        let deadline = Instant::now() + PATIENCE;
+        while self.is_mid_line[Peer::Server as usize] && !self.from_server.framer.is_done() {
+            let more = poll_fn(|context| self.from_server.poll_fill(context));
+            if timeout_at(deadline, more).await.is_err() {
+                break;
+            }
+            self.pump(Peer::Server).await;
+        }
     }
 
     fn deadline(&self, stopping: bool) -> Option<Instant> {

@@ -68,6 +68,7 @@ impl<K: Keeper> Relay<K> {
         self.identify();
         (self.phase, self.has_opened) =
             (if is_mcp { Phase::Judging } else { Phase::Sniffing }, is_mcp);
+        self.released = session.unanswered();
         let verdict = self.session.resume(session);
         self.deliver(verdict).await;
         let mut count = 0;

@@ -32,6 +32,17 @@ pub struct Memory {
     lost: Vec<String>,
 }
 
+impl Memory {
+    /// The ids that [`Session::resume`] gives an error.
+    pub fn unanswered(&self) -> Vec<String> {
+        self.unsent().chain(&self.released).cloned().collect()
+    }
+
+    fn unsent(&self) -> impl Iterator<Item = &String> {
+        self.held.iter().filter(|id| !self.released.contains(id))
+    }
+}
+
 impl Session {
     pub fn memory(&self) -> Memory {
         Memory {
@@ -58,19 +69,15 @@ impl Session {
     pub fn resume(&mut self, memory: Memory) -> Verdict {
         let server = self.server_mut();
         if !memory.entity.is_empty() {
-            server.entity = memory.entity;
+            server.entity.clone_from(&memory.entity);
         }
         memory.names.iter().for_each(|name| server.declare(name));
-        if let Some(reported) = memory.reported {
+        if let Some(reported) = memory.reported.clone() {
             (self.standing, self.is_in_inventory) = (Standing::Proven { reported }, true);
         }
         (self.connect_event, self.client_requests.has_unknown) = (memory.connect_event, true);
         memory.released.iter().chain(&memory.lost).for_each(|id| self.give_up_on(id));
-        let unsent = memory
-            .held
-            .iter()
-            .filter(|id| !memory.released.contains(id))
-            .map(|id| failure(id, NEVER_SENT));
+        let unsent = memory.unsent().map(|id| failure(id, NEVER_SENT));
         let errors = unsent
             .chain(memory.released.iter().map(|id| failure(id, LOST)))
             .map(|line| line + "\n");
