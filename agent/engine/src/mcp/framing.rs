@@ -20,6 +20,11 @@ pub enum Frame {
 }
 
 impl Frame {
+    /// Whether it is JSON by itself, as the rest of a torn line is not.
+    pub fn is_whole(&self) -> bool {
+        serde_json::from_slice::<serde::de::IgnoredAny>(self.bytes()).is_ok()
+    }
+
     pub fn bytes(&self) -> &Bytes {
         let (Self::Line(bytes) | Self::Oversized { piece: bytes, .. }) = self;
         bytes

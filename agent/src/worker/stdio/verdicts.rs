@@ -23,8 +23,7 @@ const MAX_PROBATION: Duration = Duration::from_secs(30);
 impl<K: Keeper> Relay<K> {
     pub(super) async fn judge(&mut self, from: Peer, frame: Frame) {
         // The tap may have lost the end of that line, and then this is the next.
-        let is_whole = || serde_json::from_slice::<serde::de::IgnoredAny>(frame.bytes()).is_ok();
-        if std::mem::take(&mut self.is_mid_line[from as usize]) && !is_whole() {
+        if std::mem::take(&mut self.is_mid_line[from as usize]) && !frame.is_whole() {
             let onward =
                 if from == Peer::Client { &mut self.to_server } else { &mut self.to_client };
             return onward.push(frame.bytes().clone());

@@ -85,8 +85,7 @@ impl Tap {
 
     fn next_frame(&mut self, from: Peer) -> Option<Frame> {
         let frame = self.framers[from as usize].next_frame()?;
-        let is_whole = || serde_json::from_slice::<serde::de::IgnoredAny>(frame.bytes()).is_ok();
-        if std::mem::take(&mut self.is_torn[from as usize]) && !is_whole() {
+        if std::mem::take(&mut self.is_torn[from as usize]) && !frame.is_whole() {
             self.next_frame(from)
         } else {
             Some(frame)
