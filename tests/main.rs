@@ -15,6 +15,7 @@ mod failure;
 mod fleet;
 mod guard;
 mod http;
+mod layout;
 mod lifecycle;
 mod proxy;
 mod seed;

@@ -4,25 +4,24 @@ use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use mcpward_engine::{identity::Identity, policy::Options, web::Location};
+use mcpward_os::{
+    Invalid, log::say, policy_files::Watcher, process::raise_open_files, state::State,
+};
+use mcpward_worker::{
+    http,
+    http::{Conduit, Link, Trust, Web},
+    listener,
+    listener::addresses,
+    settings,
+};
 use rustls::{
     ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
-use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::Notify,
-};
+use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
-use crate::{
-    cli::{GatewayFlags, say},
-    listener::{self, addresses},
-    policy_files::{Invalid, Watcher},
-    process::{child::Signals, raise_open_files},
-    settings,
-    state::State,
-    worker::http::{self, Conduit, Link, Trust, Web},
-};
+use crate::cli::GatewayFlags;
 
 const MAX_CONNECTIONS: usize = 10_000;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -51,9 +50,8 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
         .map(|(chain, key)| acceptor(chain, key))
         .transpose()?;
     raise_open_files();
-    let stop = Arc::new(Notify::new());
-    Signals::catch()?.notify_to_stop(stop.clone())?;
-    let (hub, _trail) = state.start_hub(&sources, rules)?;
+    let stop = crate::standalone::stop_signal()?;
+    let (hub, _trail) = crate::standalone::start_hub(state, &sources, rules)?;
     let reloading = hub.clone();
     watcher.spawn(move |sources| {
         reloading.reload(sources.map_err(|error| error.0), || ());

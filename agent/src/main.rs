@@ -1,41 +1,17 @@
-//! The `mcpward` binary. docs/architecture.md says how its parts fit together.
+//! The `mcpward` binary: the command line, and the commands that need no privilege.
+//! docs/architecture.md says how the crates fit together.
 
 mod api;
-mod ca;
 mod cli;
-mod control;
-mod events;
-mod fleet;
 mod gateway;
-mod journal;
-mod listener;
-mod metrics;
-mod ownership;
-mod policy_files;
-mod process;
-mod protocol;
 mod proxy;
-mod resolvers;
-mod settings;
-mod state;
-mod store;
-mod supervisor;
-mod sys;
-mod worker;
+mod standalone;
 
-use std::{
-    process::ExitCode,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::process::ExitCode;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     cli::main()
-}
-
-/// Nothing here panics while it holds a lock, so a poisoned one still guards sound data.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,7 +2,7 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../../agent/src/supervisor/probes/btf.rs"]
+#[path = "../../agent/supervisor/src/probes/btf.rs"]
 mod btf;
 
 use mcpward_common::{Channel, hello, request_scan::RequestScan, scan::Scan};

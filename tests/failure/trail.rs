@@ -236,7 +236,7 @@ fn verify_finds_an_edit_to_a_file_and_takes_one_that_was_only_saved_again() {
 fn a_state_folder_of_format_1_opens_whole() {
     let scene = Scene::new(DENY_REMOVE);
     fs::create_dir(scene.path("state")).unwrap();
-    let tables = include_str!("../../agent/src/store/migrations/1.sql");
+    let tables = include_str!("../../agent/worker/src/store/migrations/1.sql");
     let rejuvenate = "UPDATE events SET time = unixepoch() * 1000000; UPDATE sightings SET last_seen = unixepoch() * 1000000";
     rusqlite::Connection::open(scene.path("state/state.db"))
         .unwrap()

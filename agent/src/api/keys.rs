@@ -4,10 +4,11 @@
 use std::{fs::File, io::Read, path::Path};
 
 use http::{HeaderMap, StatusCode, header::AUTHORIZATION};
+use mcpward_os::Invalid;
+use mcpward_worker::http::bearer;
 use serde::Deserialize;
 
 use super::Failure;
-use crate::{policy_files::Invalid, worker::http::bearer};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 

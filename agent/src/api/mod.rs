@@ -19,19 +19,10 @@ use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use mcpward_engine::guard::{Guard, api};
+use mcpward_os::{Invalid, log::say, policy_files, process::raise_open_files};
+use mcpward_worker::listener;
 use serde_json::json;
-use tokio::{
-    net::TcpListener,
-    sync::{Notify, Semaphore},
-    time::timeout,
-};
-
-use crate::{
-    cli::say,
-    listener,
-    policy_files::{self, Invalid},
-    process::{child::Signals, raise_open_files},
-};
+use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
 
 const OPENAPI: &str = include_str!("../../../docs/openapi.json");
 const MAX_BODY_BYTES: usize = 8 << 20;
@@ -69,8 +60,7 @@ pub fn run(listen: &str, keys: Option<PathBuf>, policy: Option<PathBuf>) -> Resu
     let service =
         Arc::new(Service { keys, guard: guard.transpose()?, bodies: Semaphore::new(MAX_BODIES) });
     raise_open_files();
-    let stop = Arc::new(Notify::new());
-    Signals::catch()?.notify_to_stop(stop.clone())?;
+    let stop = crate::standalone::stop_signal()?;
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     runtime.block_on(async {
         let addresses = listener::addresses(listen).await?;

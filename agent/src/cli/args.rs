@@ -218,7 +218,7 @@ pub enum Command {
         #[arg(long)]
         undo: bool,
         /// The agent's state folder
-        #[arg(long, value_name = "DIR", default_value = crate::state::SYSTEM_FOLDER)]
+        #[arg(long, value_name = "DIR", default_value = mcpward_os::state::SYSTEM_FOLDER)]
         state_dir: PathBuf,
     },
     /// Help with writing a policy
@@ -233,7 +233,7 @@ pub enum Command {
     /// For the unit's `ExecStopPost`
     #[command(hide = true)]
     Resume {
-        #[arg(default_value = crate::state::SYSTEM_FOLDER)]
+        #[arg(default_value = mcpward_os::state::SYSTEM_FOLDER)]
         state: PathBuf,
     },
     /// Writes the man pages and the shell completions

@@ -15,15 +15,17 @@ use mcpward_engine::{
     identity::{Claims, Identity, Launch, Server},
     mcp::{Consent, Forward, Framer, MAX_MESSAGE_BYTES, Peer, Session},
 };
-
-use super::{flags::Common, print, say};
-use crate::{
-    events::{Keeping, Trail},
-    policy_files::{self, Invalid},
+use mcpward_os::{
+    Invalid, policy_files,
     process::{child::user_name, origin::own_origin},
+};
+use mcpward_worker::{
+    events::{Keeping, Trail},
     resolvers::Resolver,
     settings,
 };
+
+use super::{flags::Common, print, say};
 
 /// Leaves room for the indentation of a message at the limit.
 const MAX_FILE_BYTES: u64 = 2 * MAX_MESSAGE_BYTES as u64;
@@ -36,7 +38,8 @@ pub fn check(
     common: &Common,
 ) -> Result<u8> {
     let options = settings::options(common.observe)?;
-    let policy = Arc::new(policy_files::compile(&policy_files::read(policy)?, &options)?);
+    let policy =
+        Arc::new(mcpward_worker::settings::compile(&policy_files::read(policy)?, &options)?);
     settings::warn(&options);
     let keeping = Keeping {
         policy: policy.clone(),
@@ -73,7 +76,7 @@ pub fn check(
         let mut verdict = session.judge(&policy, Peer::Client, &frame, SystemTime::now());
         if let Some(hold) = verdict.hold.take() {
             let (consent, made) = match common.state_dir {
-                Some(_) => common.state().desk().ask(&hold, &policy),
+                Some(_) => crate::standalone::desk(&common.state()).ask(&hold, &policy),
                 None => (
                     Consent::Unobtainable(
                         "`mcpward check` asks for that only with --state-dir".into(),

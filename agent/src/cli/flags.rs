@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use mcpward_engine::identity::Claims;
+use mcpward_os::state::State;
+use mcpward_worker::fleet;
 use serde_json::Value;
 
 use super::table::moment;
-use crate::{fleet, state::State};
 
 #[derive(Args)]
 pub struct Report {
@@ -145,7 +146,7 @@ impl Common {
         let mut state = State::new(self.state_dir.clone(), self.events.clone());
         (state.records_content, state.max_event_bytes) =
             (self.record_content, u64::from(self.events_max_size) << 20);
-        state.fleet = (!self.fleet.is_empty()).then(|| fleet::Settings {
+        state.fleet = (!self.fleet.is_empty()).then(|| mcpward_types::FleetSettings {
             urls: self.fleet.clone(),
             labels: self.label.clone(),
             name: self.host_name.clone(),

@@ -4,7 +4,7 @@ mod args;
 mod ca;
 mod check;
 mod flags;
-mod log;
+mod lift;
 mod manuals;
 mod report;
 mod table;
@@ -19,7 +19,16 @@ use std::{
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use mcpward_engine::policy::{Options, Policy};
+use mcpward_os::{
+    Invalid,
+    log::{self, say},
+    policy_files,
+    process::child::{NotStarted, pass_on},
+};
+use mcpward_supervisor as supervisor;
+use mcpward_worker::settings;
 
+pub use self::flags::GatewayFlags;
 use self::{
     args::{
         Cli, Command, EventsCommand, FleetCommand, PinsCommand, PolicyCommand, ServersCommand,
@@ -28,12 +37,7 @@ use self::{
     flags::{Agent, History},
     report::Source,
 };
-pub use self::{flags::GatewayFlags, log::say};
-use crate::{
-    policy_files::{self, Invalid},
-    process::child::{NotStarted, pass_on},
-    proxy, settings, supervisor, worker,
-};
+use crate::proxy;
 
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
@@ -92,7 +96,7 @@ fn run(command: Command) -> Result<u8> {
         }
         Command::Api { listen, keys, policy } => crate::api::run(&listen, keys, policy)?,
         Command::Ca { command, state_dir, root } => {
-            ca::run(command, &crate::state::State::new(state_dir, None), &root)?
+            ca::run(command, &mcpward_os::state::State::new(state_dir, None), &root)?
         }
         Command::Check { common, .. } if !common.fleet.is_empty() => {
             return Err(Invalid(
@@ -104,9 +108,11 @@ fn run(command: Command) -> Result<u8> {
             return check::check(&policy, &request, server.as_deref(), caller.claims(), &common);
         }
         Command::Policy(PolicyCommand::Validate { policy, observe }) => {
-            let explained =
-                policy_files::compile(&policy_files::read(&policy)?, &settings::options(observe)?)?
-                    .explain();
+            let explained = mcpward_worker::settings::compile(
+                &policy_files::read(&policy)?,
+                &settings::options(observe)?,
+            )?
+            .explain();
             print(format!("The policy is valid.\n{explained}").as_bytes())?;
         }
         Command::Policy(PolicyCommand::Schema) => {
@@ -122,7 +128,8 @@ fn run(command: Command) -> Result<u8> {
         Command::Policy(PolicyCommand::Replay { policy, history: History { since, report } }) => {
             // No key is on record to ask a resolver about.
             let options = Options { resolver: None, ..settings::options(false)? };
-            let policy = policy_files::compile(&policy_files::read(&policy)?, &options)?;
+            let policy =
+                mcpward_worker::settings::compile(&policy_files::read(&policy)?, &options)?;
             report::replay::replay(
                 &Source::open(report.state_dir)?,
                 &policy,
@@ -142,9 +149,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Events { command: Some(EventsCommand::Verify { files }), report, .. } => {
             return Ok((!report::verify::verify(report.state_dir, files, report.json)?).into());
         }
-        Command::Lift { undo, state_dir } => {
-            print(supervisor::lift::lift(&state_dir, undo)?.as_bytes())?
-        }
+        Command::Lift { undo, state_dir } => print(lift::lift(&state_dir, undo)?.as_bytes())?,
         Command::Resume { state } => supervisor::lift::resume(&state),
         Command::Manuals { folder } => manuals::write(Cli::command(), &folder)?,
         Command::Events { command: None, flags, report } => {
@@ -182,18 +187,19 @@ fn run(command: Command) -> Result<u8> {
         Command::Fleet { command: FleetCommand::Leave, report } => {
             let folder = report::folder(report.state_dir)?;
             anyhow::ensure!(
-                crate::control::connect(&folder).is_err(),
+                mcpward_os::control_socket::connect(&folder).is_err(),
                 "an agent runs in {}; stop it first",
                 folder.display()
             );
-            let was_in = crate::store::membership::leave(Source::open(Some(folder))?.database()?)?;
+            let was_in =
+                mcpward_worker::store::membership::leave(Source::open(Some(folder))?.database()?)?;
             print(if was_in {
                 b"This host has left its fleet.\n"
             } else {
                 b"This host is in no fleet.\n"
             })?
         }
-        Command::Worker { state } => worker::main(&state)?,
+        Command::Worker { state } => mcpward_worker::main(&state)?,
         Command::Canary => supervisor::canary()?,
         Command::Watchdog => supervisor::watchdog::main()?,
     }
@@ -206,6 +212,10 @@ fn options(agent: Agent) -> supervisor::Options {
         observe: agent.common.observe,
         policy: agent.policy,
         metrics: agent.metrics,
+        check_policy: |sources, observe| {
+            settings::compile(sources, &settings::options(observe)?)?;
+            Ok(())
+        },
         tap_bytes: agent.tap_buffer.next_power_of_two() << 20,
     }
 }

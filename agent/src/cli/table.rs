@@ -3,8 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use comfy_table::{ContentArrangement, presets::NOTHING};
-
-use crate::store;
+use mcpward_worker::store;
 
 /// Neither control characters nor invisible ones reach the terminal.
 pub fn plain(text: &str) -> String {

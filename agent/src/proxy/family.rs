@@ -8,12 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use mcpward_os::process::Process;
 use rustix::{
     event::{PollFd, PollFlags},
     process::{Signal, WaitOptions},
 };
-
-use crate::process::Process;
 
 /// How long a server gets to exit by itself once its launcher is gone, and then after SIGTERM.
 const GRACE: Duration = Duration::from_secs(2);

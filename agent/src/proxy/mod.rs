@@ -25,11 +25,7 @@ use mcpward_engine::{
     identity::{Claims, Identity, Launch},
     mcp::{End, Session},
 };
-use rustix::{fs::Access, process::Signal};
-use tokio::sync::mpsc;
-
-use self::own_stdio::nonblocking;
-use crate::{
+use mcpward_os::{
     policy_files::Watcher,
     process::{
         Process,
@@ -39,8 +35,12 @@ use crate::{
     },
     state::State,
     sys::ChildSetup,
-    worker::stdio::{Ends, Keeper, News, Relay},
 };
+use mcpward_worker::stdio::{Ends, Keeper, News, Relay};
+use rustix::{fs::Access, process::Signal};
+use tokio::sync::mpsc;
+
+use self::own_stdio::nonblocking;
 
 pub struct Options {
     pub policy: PathBuf,
@@ -52,8 +52,11 @@ pub struct Options {
 pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<ExitStatus> {
     let (watcher, sources) = Watcher::open(&options.policy)?;
     let signals = Signals::catch()?;
-    let (hub, _trail) =
-        options.state.start_hub(&sources, crate::settings::options(options.observe)?)?;
+    let (hub, _trail) = crate::standalone::start_hub(
+        &options.state,
+        &sources,
+        mcpward_worker::settings::options(options.observe)?,
+    )?;
 
     let path =
         find(program).ok_or_else(|| NotStarted::new(program, io::ErrorKind::NotFound.into()))?;
@@ -75,11 +78,11 @@ pub fn proxy(options: Options, program: &OsStr, args: &[OsString]) -> Result<Exi
     command
         .arg0(program)
         .args(args)
-        .env_remove(crate::fleet::TOKEN)
+        .env_remove(mcpward_types::ENROL_TOKEN)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped());
-    if hub.policy().resolves() {
-        crate::resolvers::hide_credentials(&mut command)?;
+    for name in mcpward_worker::resolvers::secret_variables(&hub.policy()) {
+        command.env_remove(name);
     }
     ChildSetup { dies_with_parent: true, ..ChildSetup::default() }.attach_to(&mut command);
     let mut server = command.spawn().map_err(|cause| NotStarted::new(program, cause))?;

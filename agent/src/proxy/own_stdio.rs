@@ -7,9 +7,8 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use mcpward_os::process::descriptors::reopen;
 use rustix::fs::{FileType, OFlags};
-
-use crate::process::descriptors::reopen;
 
 pub struct OwnStdio {
     pub stdin: OwnedFd,
@@ -22,7 +21,7 @@ pub struct OwnStdio {
 pub fn take() -> io::Result<OwnStdio> {
     let (input, output) =
         (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
-    crate::process::child::give_up_stdio()?;
+    mcpward_os::process::child::give_up_stdio()?;
     let stdin = match usable(&input, OFlags::RDONLY) {
         Some(stdin) => stdin,
         None => {

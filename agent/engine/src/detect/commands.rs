@@ -9,7 +9,6 @@ use std::{ops::Range, sync::OnceLock};
 use regex::bytes::Regex;
 
 use super::lanes::Lanes;
-
 use crate::policy::file::words;
 
 words! {

@@ -12,16 +12,6 @@ use sha2::{Digest, Sha256};
 use super::Server;
 use crate::checks::Role;
 
-/// The client's place on the host. This is a stored format.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Origin {
-    /// Each by number, and by name if it has one.
-    pub groups: Vec<String>,
-    pub cgroup: Option<String>,
-    pub container: Option<String>,
-}
-
 /// What a flag, a binding or a key says of a caller. This is a stored format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

@@ -12,7 +12,9 @@ pub use suggest::{Seen, admission, suggest};
 
 use crate::{
     detect::mask,
-    identity::{Claims, Identity, Launch, Package, Server, launchers, short_digest},
+    identity::{
+        Claims, Identity, Launch, Package, Server, launchers, short_digest, without_secrets,
+    },
     web::{Remote, Transport},
 };
 
@@ -60,7 +62,7 @@ impl Profile {
     pub fn of(server: &Server) -> Self {
         let Identity { chain, caller, .. } = server.identity();
         let identity = Identity {
-            chain: chain.iter().map(Launch::without_secrets).collect(),
+            chain: chain.iter().map(without_secrets).collect(),
             caller: caller.clone().map(|caller| Launch { args: Vec::new(), ..caller }),
             pid: None,
             client_pid: None,

@@ -11,9 +11,8 @@ pub(crate) mod tests;
 
 use std::{collections::HashSet, ops::Range};
 
-use jiter::{Jiter, JiterError, Peek};
-
 pub(crate) use edit::Edits;
+use jiter::{Jiter, JiterError, Peek};
 pub use repair::compact;
 pub(crate) use repair::repair;
 pub(crate) use skim::{Glimpse, MAX_ID_BYTES, Skimmer};

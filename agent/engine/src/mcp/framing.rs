@@ -1,11 +1,10 @@
 //! Cuts a stdio stream into lines.
 
 use bytes::{Bytes, BytesMut};
+/// The longest message that is judged, without its line ending.
+pub use mcpward_types::MAX_MESSAGE_BYTES;
 
 use super::{Sniff, sniff};
-
-/// The longest message that is judged, without its line ending.
-pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
 
 /// Why a message that is within that limit can be too long.
 pub const CROWDED: &str = "its user has too many large messages under way";

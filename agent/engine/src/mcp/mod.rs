@@ -8,6 +8,7 @@ mod session;
 mod sniff;
 
 pub use framing::{CROWDED, Frame, Framer, MAX_MESSAGE_BYTES};
+pub use mcpward_types::Peer;
 pub(crate) use refusal::codes;
 pub use session::{
     Activity, Consent, End, Forward, Hold, Memory, Reply, Ruling, Session, Ticket, Verdict,
@@ -15,13 +16,6 @@ pub use session::{
 pub(crate) use session::{Cancellations, Notes, ToolNotes};
 pub use sniff::{Sniff, sniff};
 pub(crate) use sniff::{bare, opens_like_a_message, sniff_document};
-
-/// One end of a session.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Peer {
-    Client,
-    Server,
-}
 
 /// The three things that a server offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use codes::DENIED;
 use serde_json::json;
 
 use super::session::HEADER_CHECK;
 use crate::checks::{Answer, Effect, Violation};
-use codes::DENIED;
 
 pub(crate) mod codes {
     pub const DENIED: i32 = -32000;

@@ -2,21 +2,13 @@
 
 use std::sync::LazyLock;
 
+pub use mcpward_types::Sniff;
+
 use super::message::Method;
 use crate::{
     detect::fixed,
     json::{Glimpse, Skimmer},
 };
-
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
-)]
-pub enum Sniff {
-    Other,
-    /// The last line is unfinished and may become MCP.
-    Undecided,
-    Mcp,
-}
 
 /// Looks for a line that a server would take for an MCP request.
 pub fn sniff(bytes: &[u8]) -> Sniff {

@@ -80,7 +80,7 @@ impl Compiler {
 
     /// `paths` are those of all the files.
     pub fn add(&mut self, source: &Source, paths: &[&str]) -> Result<(), PolicyError> {
-        let file = source.parse()?;
+        let file = super::file::File::parse(source)?;
         self.file = base_name(&source.path).into();
         self.path.clone_from(&source.path);
         self.message =
@@ -89,9 +89,9 @@ impl Compiler {
             if self.options.observe { Mode::Shadow } else { file.mode.unwrap_or(Mode::Enforce) };
         self.may_enforce |= self.mode == Mode::Enforce;
         self.on_failure.extend(file.on_failure);
-        self.people(&file, paths).map_err(|error| source.error(None, error))?;
+        self.people(&file, paths).map_err(|error| PolicyError::new(source, None, error))?;
         self.blocks_all = false;
-        self.shadow(&file).map_err(|error| source.error(None, error))?;
+        self.shadow(&file).map_err(|error| PolicyError::new(source, None, error))?;
         file.tls.iter().for_each(|section| self.tls(section, file.switches()));
         if let Some(pinning) = &file.pinning {
             self.pinning_mentioned = true;
@@ -101,9 +101,9 @@ impl Compiler {
         let inner =
             file.mcp.as_ref().map(|mcp| (mcp.rules(), mcp.switches().within(file.switches())));
         for (rules, switches) in [(file.rules(), file.switches())].into_iter().chain(inner) {
-            self.mcp(&rules, switches).map_err(|error| source.error(None, error))?;
+            self.mcp(&rules, switches).map_err(|error| PolicyError::new(source, None, error))?;
         }
-        self.calls(&file).map_err(|error| source.error(None, error))
+        self.calls(&file).map_err(|error| PolicyError::new(source, None, error))
     }
 
     fn calls(&mut self, file: &super::file::File) -> Compiled {

@@ -5,19 +5,17 @@ use std::{collections::BTreeMap, fmt};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::network::{Action, Disposition, HttpServers, PolicySource, Tls};
 pub(crate) use super::values::{Arguments, Pattern};
-use super::values::{
-    Label, Text, Url, digest, optional_text, present_keys, present_list, switch, unique_keys,
-};
 use super::{
     connectors::{ApprovalsSection, Connector, Decision, LoopBreaker},
+    guard::{Preset, ScanSection, ToolRules},
+    network::{Action, Disposition, HttpServers, PolicySource, Tls},
     people::{Grant, Who},
     roles::{RoleRules, VirtualKeys},
-};
-use super::{
-    guard::{Preset, ScanSection, ToolRules},
-    values::{Folder, Host, Profile, present_section},
+    values::{
+        Folder, Host, Label, Profile, Text, Url, digest, optional_text, present_keys, present_list,
+        present_section, switch, unique_keys,
+    },
 };
 use crate::{
     detect::commands::Family,

@@ -56,7 +56,7 @@ impl Preset {
             Self::CustomerSupport => include_str!("../../../../policies/customer-support.yaml"),
             Self::Finance => include_str!("../../../../policies/finance.yaml"),
         };
-        Source { path: format!("{}.yaml", self.key()), text: text.into() }.parse()
+        File::parse(&Source { path: format!("{}.yaml", self.key()), text: text.into() })
     }
 }
 
@@ -200,10 +200,14 @@ impl Guard {
 
     /// The guard's keys of one file.
     pub fn read(source: &Source) -> Result<Self, PolicyError> {
-        let file = Some(source.parse()?).filter(File::has_guard).ok_or_else(|| {
-            source.error(None, "it has none of the content guard's keys, such as `preset`")
+        let file = Some(File::parse(source)?).filter(File::has_guard).ok_or_else(|| {
+            PolicyError::new(
+                source,
+                None,
+                "it has none of the content guard's keys, such as `preset`",
+            )
         })?;
-        Self::new(&file).map_err(|error| source.error(None, error))
+        Self::new(&file).map_err(|error| PolicyError::new(source, None, error))
     }
 
     pub(crate) fn inline(json: &str) -> Result<Self, String> {

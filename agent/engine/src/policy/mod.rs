@@ -25,7 +25,8 @@ use std::{
 pub use connectors::Approvals;
 pub(crate) use connectors::Decision;
 pub(crate) use file::OnViolation;
-pub use parse::{PolicyError, Source};
+pub use mcpward_types::Source;
+pub use parse::PolicyError;
 
 use crate::{
     checks::{Check, Effect, Subject, Violation, Watch},

@@ -2,16 +2,9 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use mcpward_types::Source;
 
 use super::file::File;
-
-/// One policy file, already read.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Source {
-    pub path: String,
-    pub text: String,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub struct PolicyError {
@@ -43,18 +36,20 @@ impl fmt::Display for PolicyError {
 
 type Failure = (Option<(usize, usize)>, String);
 
-impl Source {
-    pub(super) fn error(
-        &self,
+impl PolicyError {
+    pub(super) fn new(
+        source: &Source,
         position: Option<(usize, usize)>,
         message: impl ToString,
-    ) -> PolicyError {
-        PolicyError { path: self.path.clone(), position, message: message.to_string() }
+    ) -> Self {
+        Self { path: source.path.clone(), position, message: message.to_string() }
     }
+}
 
-    pub(super) fn parse(&self) -> Result<File, PolicyError> {
-        let text = self.text.trim_start_matches('\u{feff}');
-        let extension = self.path.rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
+impl File {
+    pub(super) fn parse(source: &Source) -> Result<Self, PolicyError> {
+        let text = source.text.trim_start_matches('\u{feff}');
+        let extension = source.path.rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
         let is_json = match extension.as_str() {
             "json" | "jsonc" => true,
             "yaml" | "yml" => false,
@@ -63,12 +58,20 @@ impl Source {
         let parsed = if is_json { json(text) } else { yaml(text) };
         let file = parsed.map_err(|(position, message)| {
             let line = position.and_then(|(line, _)| text.lines().nth(line.saturating_sub(1)));
-            self.error(position, with_suggestion(&message) + pasting_hint(line.unwrap_or_default()))
+            PolicyError::new(
+                source,
+                position,
+                with_suggestion(&message) + pasting_hint(line.unwrap_or_default()),
+            )
         })?;
         // An editor that truncates and then writes leaves the file empty for a moment. That must not
         // read as "allow everything".
         file.ok_or_else(|| {
-            self.error(Some((1, 1)), "the file is empty; write `{}` for a policy without rules")
+            PolicyError::new(
+                source,
+                Some((1, 1)),
+                "the file is empty; write `{}` for a policy without rules",
+            )
         })
     }
 }

@@ -1,18 +1,18 @@
 //! MCP over HTTP: where a server is, which requests are MCP, and event streams.
 
-mod location;
 pub(crate) mod mirrors;
+mod patterns;
 mod recognise;
 pub mod sse;
 pub mod wire;
 
-use serde::{Deserialize, Serialize};
-
-pub(crate) use location::UrlPattern;
-pub use location::{HostPattern, Location};
+pub use mcpward_types::Location;
+pub use patterns::HostPattern;
+pub(crate) use patterns::UrlPattern;
 pub use recognise::{
     SESSION_ID, accepts_events, is_event_stream, is_mcp, may_be_mcp, opens_a_session,
 };
+use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

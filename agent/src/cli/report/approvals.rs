@@ -1,16 +1,17 @@
 //! `mcpward approvals`, `approve` and `deny`.
 
 use anyhow::Result;
+use mcpward_worker::{
+    control,
+    control::Request,
+    settings,
+    store::{approvals, approvals::Stored},
+};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::{Source, show};
-use crate::{
-    cli::table::{facts, timestamp},
-    control::{self, Request},
-    settings,
-    store::approvals::{self, Stored},
-};
+use crate::cli::table::{facts, timestamp};
 
 #[derive(Serialize)]
 struct Shown {

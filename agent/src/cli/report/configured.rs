@@ -14,9 +14,9 @@ use mcpward_engine::{
     identity::{Launch, base_name},
     inventory::{Profile, configs},
 };
+use mcpward_os::{Invalid, log::say};
 
 use super::servers::{Entry, Standing};
-use crate::{cli::say, policy_files::Invalid};
 
 /// Below a home folder or a project's. One that ends in `/` is a folder of them.
 const FILES: [&str; 35] = [

@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use mcpward_supervisor as supervisor;
+use mcpward_worker::store;
 use serde::Serialize;
 
 use super::{folder, show};
-use crate::{cli::table::table, store, supervisor};
+use crate::cli::table::table;
 
 #[derive(Serialize)]
 struct Finding {

@@ -8,20 +8,20 @@ use std::{
 };
 
 use anyhow::Result;
-use serde_json::Value;
-
-use super::{Source, find_servers};
-use crate::{
-    cli::{
-        flags::EventFlags,
-        say,
-        table::{plain, short},
-    },
+use mcpward_os::log::say;
+use mcpward_worker::{
     store,
     store::query::{
         Query, Sighting,
         events::{Filter, Page},
     },
+};
+use serde_json::Value;
+
+use super::{Source, find_servers};
+use crate::cli::{
+    flags::EventFlags,
+    table::{plain, short},
 };
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(200);

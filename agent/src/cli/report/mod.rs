@@ -18,19 +18,17 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use mcpward_os::{Invalid, state, state::State};
+use mcpward_worker::{
+    control,
+    control::Request,
+    store,
+    store::query::{Query, Sighting},
+};
 use rusqlite::Connection;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{print, say};
-use crate::{
-    control::{self, Request},
-    policy_files::Invalid,
-    state::{self, State},
-    store::{
-        self,
-        query::{Query, Sighting},
-    },
-};
 
 /// Where answers come from.
 pub enum Source {
@@ -44,8 +42,13 @@ pub enum Source {
 /// The folder that was given. Otherwise that of the host's agent if it answers, or else one's own.
 pub fn folder(given: Option<PathBuf>) -> Result<PathBuf> {
     let system = Path::new(state::SYSTEM_FOLDER);
-    State::new(given.or_else(|| control::connect(system).ok().map(|_| system.to_owned())), None)
-        .place()
+    State::new(
+        given.or_else(|| {
+            mcpward_os::control_socket::connect(system).ok().map(|_| system.to_owned())
+        }),
+        None,
+    )
+    .place()
 }
 
 impl Source {
@@ -58,7 +61,9 @@ impl Source {
                 say(format_args!("nothing has been recorded in {}", folder.display()));
                 Ok(Self::Nothing(folder))
             }
-            Err(_) if control::connect(&folder).is_ok() => Ok(Self::Agent(folder)),
+            Err(_) if mcpward_os::control_socket::connect(&folder).is_ok() => {
+                Ok(Self::Agent(folder))
+            }
             Err(error) => bail!(
                 "cannot read the state in {} ({error}), and no agent runs there to ask; try sudo",
                 folder.display()

@@ -1,17 +1,16 @@
 //! `mcpward pins` and `pins accept`.
 
 use anyhow::Result;
+use mcpward_os::Invalid;
+use mcpward_worker::store::{
+    pins,
+    pins::Stored,
+    query::{Query, Sighting},
+};
 use serde::Serialize;
 
 use super::{Source, find_servers, servers::indented, show};
-use crate::{
-    cli::table::{count, plain, short, table, timestamp},
-    policy_files::Invalid,
-    store::{
-        pins::{self, Stored},
-        query::{Query, Sighting},
-    },
-};
+use crate::cli::table::{count, plain, short, table, timestamp};
 
 #[derive(Serialize)]
 struct Shown {

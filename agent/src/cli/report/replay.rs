@@ -7,14 +7,15 @@ use mcpward_engine::{
     inventory::{Hit, Rehearsal, State},
     policy::Policy,
 };
+use mcpward_worker::store::{
+    query,
+    query::{Sighting, history},
+};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{Source, show};
-use crate::{
-    cli::table::{count, plain, short, table},
-    store::query::{self, Sighting, history},
-};
+use crate::cli::table::{count, plain, short, table};
 
 #[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
 struct Outcome {

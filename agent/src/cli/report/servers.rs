@@ -4,17 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use mcpward_engine::inventory::{Coverage, Description, admission};
+use mcpward_os::Invalid;
+use mcpward_worker::store::{
+    pins::Stored,
+    query::{Query, Sighting},
+};
 use serde::Serialize;
 
 use super::{Source, configured, find_servers, show};
-use crate::{
-    cli::table::{facts, plain, short, table, timestamp},
-    policy_files::Invalid,
-    store::{
-        pins::Stored,
-        query::{Query, Sighting},
-    },
-};
+use crate::cli::table::{facts, plain, short, table, timestamp};
 
 /// All sightings of one server. The latest gives what can differ between them.
 #[derive(Serialize)]

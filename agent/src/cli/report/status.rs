@@ -8,14 +8,11 @@ use std::{
 
 use anyhow::Result;
 use mcpward_engine::event::Severity;
-use serde::Serialize;
-
-use super::{Source, events::text, folder, servers::inventory, show};
-use crate::{
-    cli::table::facts,
-    control::{self, Request, Status},
+use mcpward_worker::{
+    control,
+    control::{Request, Status},
+    store,
     store::{
-        self,
         pins::Stored,
         query::{
             Query,
@@ -23,6 +20,10 @@ use crate::{
         },
     },
 };
+use serde::Serialize;
+
+use super::{Source, events::text, folder, servers::inventory, show};
+use crate::cli::table::facts;
 
 const RECENT: Duration = Duration::from_secs(24 * 3600);
 /// More than this many are not counted.
@@ -51,7 +52,7 @@ struct Report {
 /// Returns whether an agent runs.
 pub fn status(given: Option<PathBuf>, json: bool) -> Result<bool> {
     let state_dir = folder(given)?;
-    let agent = control::connect(&state_dir)
+    let agent = mcpward_os::control_socket::connect(&state_dir)
         .is_ok()
         .then(|| control::ask::<Status>(&state_dir, &Request::Status))
         .transpose()?;
@@ -75,7 +76,7 @@ pub fn status(given: Option<PathBuf>, json: bool) -> Result<bool> {
     let [servers, servers_if_enforced] = counts;
     let report = Report {
         running: agent.is_some(),
-        failing: crate::supervisor::lift::leftover(&state_dir),
+        failing: mcpward_supervisor::lift::leftover(&state_dir),
         state_dir,
         agent,
         servers,

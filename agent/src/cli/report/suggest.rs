@@ -2,12 +2,10 @@
 
 use anyhow::Result;
 use mcpward_engine::inventory::{self, Seen, State};
+use mcpward_worker::store::query::{Query, Sighting};
 
 use super::{Source, show};
-use crate::{
-    cli::table::{count, timestamp},
-    store::query::{Query, Sighting},
-};
+use crate::cli::table::{count, timestamp};
 
 pub fn suggest(source: &Source, since: i64, json: bool) -> Result<()> {
     let seen = |sighting: Sighting| {

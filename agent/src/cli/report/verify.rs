@@ -8,17 +8,17 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use mcpward_os::{
+    event_file::{KEPT_FILES, numbered},
+    state::EVENTS_FILE,
+};
+use mcpward_worker::{
+    events::entry::{GENESIS, PREVIOUS, chain_of, link_of},
+    store::{chain, chain::Audit},
+};
 use serde_json::Value;
 
 use super::{Source, folder, show};
-use crate::{
-    events::{
-        entry::{GENESIS, PREVIOUS, chain_of, link_of},
-        file::{KEPT_FILES, numbered},
-    },
-    state::EVENTS_FILE,
-    store::chain::{self, Audit},
-};
 
 /// Returns whether all is intact.
 pub fn verify(state_dir: Option<PathBuf>, given: Vec<PathBuf>, json: bool) -> Result<bool> {

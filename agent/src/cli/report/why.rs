@@ -2,6 +2,11 @@
 
 use anyhow::Result;
 use mcpward_engine::{event::Severity, inventory::admission};
+use mcpward_os::Invalid;
+use mcpward_worker::store::query::{
+    Query, Sighting,
+    events::{Filter, Page},
+};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -11,14 +16,7 @@ use super::{
     servers::indented,
     show,
 };
-use crate::{
-    cli::table::{facts, plain},
-    policy_files::Invalid,
-    store::query::{
-        Query, Sighting,
-        events::{Filter, Page},
-    },
-};
+use crate::cli::table::{facts, plain};
 
 /// Of so many recent blocks, so many that differ are shown.
 const LOOKED_AT: u32 = 200;

@@ -16,6 +16,18 @@ mod tests;
 
 use std::{collections::HashSet, sync::Arc, time::SystemTime};
 
+pub(crate) use calls::Cancellations;
+pub(super) use calls::Held;
+pub use calls::{Consent, Hold};
+pub use effects::Activity;
+use effects::Effects;
+use envelope::Overflow;
+pub(super) use remote::HEADER_CHECK;
+pub use remote::{Reply, Ruling, Ticket};
+pub(crate) use results::{Notes, ToolNotes};
+pub use resumption::Memory;
+use standing::Standing;
+
 use super::{
     Frame, Peer,
     pending::{Call, Expect, Id, InFlight, Target, Tasks},
@@ -28,17 +40,6 @@ use crate::{
     json::Value,
     policy::{OnViolation, Policy},
 };
-pub(crate) use calls::Cancellations;
-pub(super) use calls::Held;
-pub use calls::{Consent, Hold};
-pub use effects::Activity;
-use effects::Effects;
-use envelope::Overflow;
-pub(super) use remote::HEADER_CHECK;
-pub use remote::{Reply, Ruling, Ticket};
-pub(crate) use results::{Notes, ToolNotes};
-pub use resumption::Memory;
-use standing::Standing;
 
 /// What goes to the other peer in a frame's place.
 #[derive(Debug, Default, PartialEq, Eq)]

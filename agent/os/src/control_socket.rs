@@ -1,0 +1,44 @@
+//! Makes and finds the socket on which an agent answers commands.
+
+use std::{
+    fs::{self, File, Permissions},
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::{
+            fs::PermissionsExt,
+            net::{UnixListener, UnixStream},
+        },
+    },
+    path::Path,
+};
+
+use rustix::fs::{Mode, OFlags};
+
+const FILE: &str = "control.sock";
+
+/// A socket's path may have only 107 bytes, however long that of its folder is.
+fn at<T>(folder: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let folder =
+        File::from(rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
+    work(Path::new(&format!("/proc/self/fd/{}/{FILE}", folder.as_raw_fd())))
+}
+
+pub fn connect(folder: &Path) -> io::Result<UnixStream> {
+    at(folder, |path| UnixStream::connect(path))
+}
+
+/// `None` if another agent answers there, which only a daemon displaces.
+pub fn listen(folder: &Path, is_daemon: bool) -> io::Result<Option<UnixListener>> {
+    let turn = File::open(folder)?;
+    turn.lock()?;
+    if !is_daemon && connect(folder).is_ok() {
+        return Ok(None);
+    }
+    at(folder, |path| {
+        let _ = fs::remove_file(path);
+        let listener = UnixListener::bind(path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o666))?;
+        Ok(Some(listener))
+    })
+}

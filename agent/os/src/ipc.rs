@@ -1,0 +1,405 @@
+//! What the supervisor and its worker say to each other.
+//!
+//! A packet is two lengths, a JSON message and raw bytes, with descriptors attached.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut, Read, Write},
+    marker::PhantomData,
+    mem::MaybeUninit,
+    net::SocketAddr,
+    os::{
+        fd::{BorrowedFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    sync::Mutex,
+};
+
+use mcpward_common::flow::{Address, HostHash};
+use mcpward_types::{Identity, Location, Sniff, Source};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::lock;
+
+pub const VERSION: u32 = 1;
+const MAX_DESCRIPTORS: usize = 6;
+/// The most that either part of a packet may hold.
+const MAX_BYTES: usize = 128 << 20;
+
+pub type SessionId = u64;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Start {
+    pub version: u32,
+    pub observe: bool,
+    pub is_lifted: bool,
+    pub records_content: bool,
+    pub policy: Vec<Source>,
+    /// In words.
+    pub scope: String,
+    /// It is `run`, whose policy holds for all that is in the inventory.
+    pub is_daemon: bool,
+    pub fleet: Option<mcpward_types::FleetSettings>,
+    pub spool_key: Option<String>,
+    pub has_metrics: bool,
+    /// How many workers there were before.
+    pub restarts: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// With the event file, the file of known servers, the ledger of events, and the listeners for metrics
+    /// and for the control socket if there are those.
+    Start(Box<Start>),
+    /// The kernel has the [`Gates`] with this serial.
+    Gated {
+        serial: u64,
+    },
+    /// With the file that takes the event file's place.
+    EventFile,
+    /// Whether enforcement is lifted has changed.
+    Lift(bool),
+    /// With the ring that the taps copy into.
+    Ring,
+    /// Whose bytes a tap carries. `None` if they are of no interest.
+    Tapped {
+        id: SessionId,
+        tapped: Option<Tapped>,
+    },
+    /// A ClientHello went by while nothing enforced.
+    Greeting {
+        caller: Identity,
+        network: u64,
+        host: Location,
+        is_tapped: bool,
+    },
+    /// A line for the attached stderr.
+    Say(String),
+    /// The policy's files changed, or can no longer be read.
+    Policy {
+        serial: u64,
+        sources: Result<Vec<Source>, String>,
+    },
+    Ask {
+        id: u64,
+        question: Question,
+    },
+    /// With its journal, the ends of the relay that are `open`, and the server's
+    /// stderr if it has one.
+    Session {
+        id: SessionId,
+        identity: Identity,
+        kin: Kin,
+        /// The tap that watched the channel until now.
+        tap: Option<SessionId>,
+        open: [bool; 4],
+        /// Another worker has had it.
+        is_resumed: bool,
+    },
+    /// With the relay's end of a TCP connection, then the caller's own connection to the server if
+    /// `has_server`, then its stderr if it has one. The bytes are those that the first-send gate withheld.
+    Connection {
+        id: SessionId,
+        caller: Identity,
+        network: u64,
+        destination: SocketAddr,
+        has_server: bool,
+    },
+    /// The answer to [`ToSupervisor::Request`].
+    Granted {
+        id: u64,
+        error: Option<String>,
+    },
+    /// The answer to [`ToSupervisor::Identify`].
+    Identity {
+        session: SessionId,
+        identity: Identity,
+    },
+    /// The answer to [`ToSupervisor::WatchReader`], if it is yes.
+    ReaderWantsMore {
+        session: SessionId,
+    },
+    Gap {
+        cause: GapCause,
+        description: String,
+        count: u64,
+    },
+    /// Finish what is in flight, flush the events and exit.
+    Stop,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Question {
+    /// Are the attached bytes MCP?
+    Sniff,
+    /// May this launch run? With its stderr.
+    Launch { identity: Identity, has_channel: bool },
+    /// May this program, which is older than the agent, go on? With its stderr.
+    Running { identity: Identity },
+    /// May this reader of MCP, or this connection to `address`, go on unjudged? With its stderr.
+    Unreachable { identity: Identity, address: Option<SocketAddr>, why: String },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    Sniffed(Sniff),
+    Release,
+    Kill,
+}
+
+/// What shows that two sessions are one conversation, seen on each side of a wrapper.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Kin {
+    /// The process that the client started.
+    pub head: u32,
+    pub ancestors: Vec<u32>,
+    pub stdout: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Tapped {
+    Stdio {
+        identity: Identity,
+        kin: Kin,
+    },
+    Tcp {
+        caller: Identity,
+        destination: SocketAddr,
+    },
+    /// `direct` is given only if the relay has some of the caller's connections.
+    Tls {
+        caller: Identity,
+        network: u64,
+        direct: Vec<Way>,
+    },
+}
+
+/// What the kernel knows of where a TLS connection leads.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Way {
+    /// One of [`host_keys`], unless the connection is older than the agent.
+    pub host: Option<u64>,
+    /// Unless it goes through a proxy.
+    pub port: Option<u16>,
+    pub is_relayed: bool,
+}
+
+impl Way {
+    pub fn leads_to(&self, url: &Location) -> bool {
+        self.host.is_none_or(|key| host_keys(&url.host).any(|known| known == key))
+            && self.port.is_none_or(|port| port == url.port)
+    }
+}
+
+/// What the kernel knows a name, a `*.` domain or an address by.
+pub fn host_keys(host: &str) -> impl Iterator<Item = u64> + use<> {
+    let name = if host.contains(':') { format!("[{host}]") } else { host.replace('*', "") };
+    let address = host.parse().ok().map(|ip| Address::from(SocketAddr::new(ip, 0)).host_key());
+    [HostHash::of(&name)].into_iter().chain(address)
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum GapCause {
+    Kernel,
+    Supervisor,
+    Worker,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToSupervisor {
+    /// Sent once the first policy is in force, and whenever these change.
+    Gates(Gates),
+    /// The state folder cannot be used.
+    Failed(String),
+    /// The first policy does not compile.
+    InvalidPolicy(String),
+    Answer {
+        id: u64,
+        answer: Answer,
+    },
+    /// Asks for the digests of a session's launch chain.
+    Identify {
+        session: SessionId,
+    },
+    /// Asks whether a reader has gone back to waiting for input.
+    WatchReader {
+        session: SessionId,
+    },
+    Kill {
+        session: SessionId,
+        server: bool,
+        client: bool,
+        /// A connection rule denies the server.
+        is_denial: bool,
+    },
+    /// The session needs only these of its ends any more.
+    Narrowed {
+        session: SessionId,
+        open: [bool; 4],
+    },
+    /// A connection rule denies its destination.
+    Denied {
+        connection: SessionId,
+    },
+    /// The files of this [`ToWorker::Policy`] are in force.
+    Accepted {
+        serial: u64,
+    },
+    /// Ends a tapped server, or a tapped caller's TLS to `host`.
+    Cut {
+        tap: SessionId,
+        host: Option<Location>,
+        reason: String,
+    },
+    /// A tapped caller's TLS may flow again.
+    Resume {
+        tap: SessionId,
+    },
+    /// Of a session, a connection or a tap.
+    Closed {
+        session: SessionId,
+    },
+    Request {
+        id: u64,
+        connection: SessionId,
+        favour: Favour,
+    },
+}
+
+/// What only the supervisor can do for a connection.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Favour {
+    /// A socket that is connected to its destination.
+    Dial,
+    /// Its user's later connections to that address go straight to the relay.
+    Learn,
+    /// A key and a certificate, in PEM.
+    Certificate { host: String },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Gates {
+    /// The variables with which a governed program could read or write roles.
+    pub secret_variables: Vec<String>,
+    pub enforcing: bool,
+    pub fails_open: bool,
+    /// Rises with each that one worker sends.
+    pub serial: u64,
+    /// Of the policy.
+    pub fingerprint: u64,
+    /// Base names that are denied, however they are run.
+    pub denied: Vec<String>,
+    /// Base names whose launches are always held.
+    pub listed: Vec<String>,
+    /// Base names whose launches are held if they have a channel.
+    pub suspected: Vec<String>,
+    /// Hold every launch that has a channel, and take its digests.
+    pub digests: bool,
+    /// Names, `*.` domains and addresses whose TLS is withheld.
+    pub hosts: Vec<String>,
+    pub every_host: bool,
+    /// Some of the hosts are not the policy's, and were found by the taps.
+    pub has_discovered: bool,
+}
+
+impl Gates {
+    /// Whether what cannot be judged is refused.
+    pub fn fails_closed(&self) -> bool {
+        self.enforcing && !self.fails_open
+    }
+}
+
+pub struct Packet<M> {
+    pub message: M,
+    pub bytes: Vec<u8>,
+    pub descriptors: Vec<OwnedFd>,
+}
+
+pub struct Sender<M>(Mutex<UnixStream>, PhantomData<fn(M)>);
+pub struct Receiver<M>(UnixStream, PhantomData<fn() -> M>);
+
+pub fn split<Out, In>(stream: UnixStream) -> io::Result<(Sender<Out>, Receiver<In>)> {
+    Ok((Sender(Mutex::new(stream.try_clone()?), PhantomData), Receiver(stream, PhantomData)))
+}
+
+impl<M: Serialize> Sender<M> {
+    pub fn send(&self, message: &M, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
+        let json = serde_json::to_vec(message)?;
+        if json.len().max(bytes.len()) > MAX_BYTES {
+            return Err(io::Error::other("a packet is over the size limit"));
+        }
+        let packet =
+            [bytemuck::bytes_of(&[json.len() as u32, bytes.len() as u32]), &json, bytes].concat();
+        let mut stream = lock(&self.0);
+        let sent = send_with(&stream, &packet, descriptors);
+        let result = sent.and_then(|sent| stream.write_all(&packet[sent..]));
+        if result.is_err() {
+            // Half a packet may have gone out, so nothing after it could be read.
+            let _ = stream.shutdown(std::net::Shutdown::Both);
+        }
+        result
+    }
+
+    /// Sends a bare message. If the peer is gone, the receiving half finds out and acts.
+    pub fn tell(&self, message: &M) {
+        let _ = self.send(message, &[], &[]);
+    }
+}
+
+/// Sends the start of `bytes` with descriptors, and returns how much went.
+pub fn send_with(
+    socket: &UnixStream,
+    bytes: &[u8],
+    descriptors: &[BorrowedFd],
+) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+        return Err(io::Error::other("too many descriptors for one packet"));
+    }
+    let send = || net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL);
+    Ok(rustix::io::retry_on_intr(send)?)
+}
+
+impl<M: DeserializeOwned> Receiver<M> {
+    pub fn receive(&mut self) -> io::Result<Packet<M>> {
+        let mut lengths = [0u32; 2];
+        let head = bytemuck::bytes_of_mut(&mut lengths);
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let receive = || {
+            net::recvmsg(
+                &self.0,
+                &mut [IoSliceMut::new(head)],
+                &mut control,
+                RecvFlags::CMSG_CLOEXEC,
+            )
+        };
+        let received = rustix::io::retry_on_intr(receive)?.bytes;
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                descriptors.extend(rights);
+            }
+        }
+        self.0.read_exact(&mut head[received..])?;
+        let json = self.part(lengths[0])?;
+        Ok(Packet {
+            message: serde_json::from_slice(&json)?,
+            bytes: self.part(lengths[1])?,
+            descriptors,
+        })
+    }
+
+    fn part(&mut self, length: u32) -> io::Result<Vec<u8>> {
+        if length as usize > MAX_BYTES {
+            return Err(io::Error::other("a packet is over the size limit"));
+        }
+        let mut part = vec![0; length as usize];
+        self.0.read_exact(&mut part)?;
+        Ok(part)
+    }
+}

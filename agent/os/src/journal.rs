@@ -1,0 +1,197 @@
+//! What a relayed stdio session has in hand, kept in a memory file that outlives the worker.
+//!
+//! Bytes are read straight into it, and stay until all that follows from them is written. So the
+//! next worker knows each message as delivered, untouched, or in doubt. Every change takes effect
+//! with the store of one word. Only the pages in use cost memory.
+
+use std::{
+    fs::File,
+    io,
+    os::{fd::AsFd, unix::fs::FileExt},
+};
+
+use mcpward_types::{MAX_MESSAGE_BYTES, Peer};
+use rustix::fs::{MemfdFlags, SealFlags};
+
+use crate::sys::Mapping;
+
+/// The next release reads the file during an upgrade, if it has this same format.
+pub const FORMAT: u32 = 1;
+const PAGE: usize = 4096;
+const WORD: usize = size_of::<usize>();
+/// Each of these has two sides, of which its first word says which is the present one. A side
+/// begins with that word's place, then holds its `TAKEN` and `FILLED` counts, and then the bytes.
+const NOTES_SIDE: usize = 2 << 20;
+const TAPE_SIDE: usize = MAX_MESSAGE_BYTES + (16 << 20);
+const TAKEN: usize = WORD;
+const FILLED: usize = 2 * WORD;
+const BYTES: usize = 3 * WORD;
+/// A side that was filled further is given back once the session is idle.
+const KEPT_BYTES: usize = 2 * PAGE;
+
+/// A file of this size that cannot change it.
+pub fn memory_file(name: &str, size: usize) -> io::Result<File> {
+    let file = File::from(rustix::fs::memfd_create(
+        name,
+        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?);
+    file.set_len(size as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// `first` is what the server had read of the client's stream.
+pub fn create(first: &[u8]) -> io::Result<File> {
+    let file = memory_file("mcpward-journal", 4 * TAPE_SIDE + 2 * NOTES_SIDE)?;
+    file.write_all_at(first, BYTES as u64)?;
+    file.write_all_at(&first.len().to_ne_bytes(), FILLED as u64)?;
+    Ok(file)
+}
+
+/// One direction of a session, or its notes.
+pub struct Tape {
+    memory: Mapping,
+    is_swollen: bool,
+}
+
+impl Tape {
+    pub fn of(file: impl AsFd, from: Peer) -> io::Result<Self> {
+        Self::open(file, from as usize * 2 * TAPE_SIDE, TAPE_SIDE)
+    }
+
+    pub fn notes(file: impl AsFd) -> io::Result<Self> {
+        Self::open(file, 4 * TAPE_SIDE, NOTES_SIDE)
+    }
+
+    fn open(file: impl AsFd, start: usize, side: usize) -> io::Result<Self> {
+        Ok(Self { memory: Mapping::new(file, start..start + 2 * side)?, is_swollen: true })
+    }
+
+    fn side_bytes(&self) -> usize {
+        self.memory.len() / 2
+    }
+
+    /// Where the present side begins, and where the other does.
+    fn sides(&self) -> [usize; 2] {
+        if self.memory.word(0) == 0 { [0, self.side_bytes()] } else { [self.side_bytes(), 0] }
+    }
+
+    fn counts(&self) -> (usize, usize) {
+        let [side, _] = self.sides();
+        let filled = self.memory.word(side + FILLED).min(self.side_bytes() - BYTES);
+        (self.memory.word(side + TAKEN).min(filled), filled)
+    }
+
+    /// The bytes that were taken, and the rest.
+    pub fn parts(&self) -> (&[u8], &[u8]) {
+        let ([side, _], (taken, filled)) = (self.sides(), self.counts());
+        self.memory[side + BYTES..][..filled].split_at(taken)
+    }
+
+    /// After a worker's end, counts in a read that it had no time to, and clears what it left half
+    /// cleared. Past what is counted all is zeroes, and JSON has none.
+    pub fn recover(&mut self) {
+        let room = self.room(usize::MAX);
+        let count = memchr::memchr(0, room).unwrap_or(room.len());
+        self.fill(count);
+        let [_, other] = self.sides();
+        self.memory[other + TAKEN..other + KEPT_BYTES].fill(0);
+        self.is_swollen = true;
+        self.shrink();
+    }
+
+    /// Where the next read goes.
+    pub fn room(&mut self, most: usize) -> &mut [u8] {
+        let ([side, _], (_, filled), size) = (self.sides(), self.counts(), self.side_bytes());
+        let room = &mut self.memory[side + BYTES + filled..side + size];
+        let length = room.len().min(most);
+        &mut room[..length]
+    }
+
+    pub fn fill(&mut self, count: usize) {
+        let ([side, _], (_, filled)) = (self.sides(), self.counts());
+        self.memory.set_word(side + FILLED, filled + count);
+        self.is_swollen |= BYTES + filled + count > KEPT_BYTES;
+    }
+
+    /// From now on these bytes may have had their effect.
+    pub fn take(&mut self, count: usize) {
+        let ([side, _], (taken, _)) = (self.sides(), self.counts());
+        self.memory.set_word(side + TAKEN, taken + count);
+    }
+
+    /// Forgets what was taken, but for its last `kept` bytes.
+    pub fn settle(&mut self, kept: usize) {
+        let ([side, other], (taken, filled)) = (self.sides(), self.counts());
+        if let done @ 1.. = taken.saturating_sub(kept) {
+            self.memory.copy_within(side + BYTES + done..side + BYTES + filled, other + BYTES);
+            self.turn_over(filled - done);
+            self.take(kept);
+        }
+    }
+
+    /// Returns whether there was room.
+    pub fn replace(&mut self, bytes: &[u8]) -> bool {
+        let ([_, other], fits) = (self.sides(), BYTES + bytes.len() <= self.side_bytes());
+        if fits {
+            self.memory[other + BYTES..][..bytes.len()].copy_from_slice(bytes);
+            self.turn_over(bytes.len());
+        }
+        fits
+    }
+
+    fn turn_over(&mut self, length: usize) {
+        let ([side, other], (_, filled)) = (self.sides(), self.counts());
+        self.memory.set_word(other + FILLED, length);
+        self.memory.set_word(0, usize::from(other > 0));
+        self.memory[side + TAKEN..side + BYTES + filled].fill(0);
+    }
+
+    pub fn is_swollen(&self) -> bool {
+        self.is_swollen
+    }
+
+    pub fn shrink(&mut self) {
+        if std::mem::take(&mut self.is_swollen) {
+            let ([side, other], (_, filled), size) =
+                (self.sides(), self.counts(), self.side_bytes());
+            let kept = (BYTES + filled).next_multiple_of(PAGE).max(KEPT_BYTES);
+            let _ = (
+                self.memory.release(side + kept..side + size),
+                self.memory.release(other + KEPT_BYTES..other + size),
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_next_worker_finds_what_was_taken_and_what_was_not_even_counted() {
+        let file = create(b"one\ntwo\nth").unwrap();
+        let mut tape = Tape::of(&file, Peer::Client).unwrap();
+        tape.take(4);
+        tape.settle(0);
+        tape.take(4);
+        let long = "r".repeat(3 * KEPT_BYTES);
+        tape.room(long.len()).copy_from_slice(long.as_bytes());
+        drop(tape);
+
+        let mut tape = Tape::of(&file, Peer::Client).unwrap();
+        tape.recover();
+        assert_eq!(tape.parts(), (&b"two\n"[..], format!("th{long}").as_bytes()));
+        tape.take(2 + long.len());
+        tape.settle(0);
+        tape.recover();
+        assert_eq!(
+            (tape.parts(), Tape::of(&file, Peer::Server).unwrap().parts().1.len()),
+            ((&[][..], &[][..]), 0)
+        );
+        assert!(
+            std::os::unix::fs::MetadataExt::blocks(&file.metadata().unwrap()) * 512
+                <= 4 * KEPT_BYTES as u64
+        );
+    }
+}

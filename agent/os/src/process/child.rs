@@ -1,0 +1,88 @@
+//! What `exec` and `proxy` share in running a user's command.
+
+use std::{ffi::OsStr, io, os::unix::process::ExitStatusExt, process::ExitStatus};
+
+use nix::sys::{
+    signal::{SigSet, Signal},
+    signalfd::{SfdFlags, SignalFd},
+};
+
+/// The command could not be started. The exit statuses are the shell's.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot run {command:?}: {cause}{}", self.hint())]
+pub struct NotStarted {
+    command: String,
+    cause: io::Error,
+}
+
+impl NotStarted {
+    pub fn new(command: &OsStr, cause: io::Error) -> Self {
+        Self { command: command.to_string_lossy().into_owned(), cause }
+    }
+
+    pub fn status(&self) -> u8 {
+        if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+    }
+
+    fn hint(&self) -> &'static str {
+        let path_was_reset = self.status() == 127 && std::env::var_os("SUDO_UID").is_some();
+        if path_was_reset { "; sudo resets PATH, so give its full path" } else { "" }
+    }
+}
+
+/// The command's status as a shell reports it. Call this last: a shell ends its loop at Ctrl-C only
+/// if the job dies of the signal, so that one is raised again.
+pub fn pass_on(status: ExitStatus) -> u8 {
+    if status.signal() == Some(libc::SIGINT) {
+        let _ = SigSet::from(Signal::SIGINT)
+            .thread_unblock()
+            .and_then(|()| nix::sys::signal::raise(Signal::SIGINT));
+    }
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+/// The command's peers must see EOF when it closes its stdio, not when we exit.
+pub fn give_up_stdio() -> io::Result<()> {
+    let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    Ok(rustix::stdio::dup2_stdout(&null)?)
+}
+
+/// The signals that are meant for the command.
+pub struct Signals(SignalFd);
+
+pub struct Caught {
+    pub signal: rustix::process::Signal,
+    /// The terminal sent it to the whole foreground job, so the command has it already.
+    pub from_terminal: bool,
+}
+
+impl Signals {
+    /// Call this before any thread starts, since each inherits the mask.
+    pub fn catch() -> io::Result<Self> {
+        use Signal::*;
+        let set = SigSet::from_iter([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]);
+        set.thread_block()?;
+        Ok(Self(SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC)?))
+    }
+
+    /// Calls `caught` from a thread of its own.
+    pub fn spawn(self, mut caught: impl FnMut(Caught) + Send + 'static) -> io::Result<()> {
+        std::thread::Builder::new().name("signals".into()).spawn(move || {
+            while let Ok(Some(info)) = self.0.read_signal() {
+                if let Some(signal) = rustix::process::Signal::from_named_raw(info.ssi_signo as i32)
+                {
+                    // A hang-up goes to the session's leader alone.
+                    let from_terminal =
+                        info.ssi_code == libc::SI_KERNEL && signal != rustix::process::Signal::HUP;
+                    caught(Caught { signal, from_terminal });
+                }
+            }
+        })?;
+        Ok(())
+    }
+}
+
+pub fn user_name(uid: u32) -> Option<String> {
+    Some(nix::unistd::User::from_uid(uid.into()).ok()??.name)
+}

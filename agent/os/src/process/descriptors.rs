@@ -1,0 +1,126 @@
+//! A process's open descriptors, as `/proc` shows them.
+
+use std::{
+    fs, io,
+    os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
+    path::Path,
+};
+
+use mcpward_common::Inode;
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatxFlags};
+
+use super::{Process, numbered_entries};
+
+/// A descriptor on a pipe or a socket.
+#[derive(Clone, Copy, Debug)]
+pub struct Stream {
+    pub number: RawFd,
+    pub inode: u64,
+    pub is_socket: bool,
+    device: (u32, u32),
+}
+
+impl Stream {
+    /// As the probes name it.
+    pub fn key(&self) -> Inode {
+        Inode::new(self.inode, self.device.0, self.device.1)
+    }
+}
+
+/// One entry in an epoll instance.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Registration {
+    pub epoll: RawFd,
+    pub target: RawFd,
+    pub events: u32,
+    pub data: u64,
+    pub inode: u64,
+}
+
+impl Process {
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        numbered_entries(self.path("fd"))
+    }
+
+    pub fn stream(&self, number: RawFd) -> Option<Stream> {
+        // Without `STATX_DONT_SYNC`, a file on a dead network or FUSE mount would hang the caller.
+        let path = self.path(&format!("fd/{number}"));
+        let status = rustix::fs::statx(
+            CWD,
+            path,
+            AtFlags::STATX_DONT_SYNC,
+            StatxFlags::TYPE | StatxFlags::INO,
+        )
+        .ok()?;
+        let kind = FileType::from_raw_mode(status.stx_mode.into());
+        let is_socket = kind == FileType::Socket;
+        (is_socket || kind == FileType::Fifo).then_some(Stream {
+            number,
+            inode: status.stx_ino,
+            is_socket,
+            device: (status.stx_dev_major, status.stx_dev_minor),
+        })
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = Stream> {
+        self.descriptors().into_iter().filter_map(|number| self.stream(number))
+    }
+
+    /// A descriptor's status flags, with `CLOEXEC`.
+    pub fn flags(&self, number: RawFd) -> io::Result<OFlags> {
+        let info = fs::read_to_string(self.path(&format!("fdinfo/{number}")))?;
+        let octal = info.lines().find_map(|line| line.strip_prefix("flags:"));
+        let bits = octal.and_then(|octal| u32::from_str_radix(octal.trim(), 8).ok());
+        bits.map(OFlags::from_bits_retain).ok_or_else(|| io::Error::other("fdinfo has no flags"))
+    }
+
+    pub fn epoll_registrations(&self) -> io::Result<Vec<Registration>> {
+        let mut found = Vec::new();
+        for epoll in self.descriptors() {
+            if fs::read_link(self.path(&format!("fd/{epoll}")))?
+                == Path::new("anon_inode:[eventpoll]")
+            {
+                let info = fs::read_to_string(self.path(&format!("fdinfo/{epoll}")))?;
+                found.extend(info.lines().filter_map(|line| registration(epoll, line)));
+            }
+        }
+        Ok(found)
+    }
+
+    /// Whether it is the one that writes into `stdin`, the reading end of a channel.
+    pub fn writes_to(&self, stdin: impl AsFd) -> bool {
+        if let Ok(creator) = rustix::net::sockopt::socket_peercred(&stdin) {
+            return creator.pid.as_raw_pid() as u32 == self.pid;
+        }
+        let inode = rustix::fs::fstat(stdin).map(|status| status.st_ino).ok();
+        let writes = |stream: Stream| {
+            self.flags(stream.number).is_ok_and(|flags| flags.contains(OFlags::WRONLY))
+        };
+        self.streams().filter(|stream| Some(stream.inode) == inode).any(writes)
+    }
+}
+
+/// Reads `tfd: 5 events: 19 data: 5 pos:0 ino:1a2b sdev:f`.
+fn registration(epoll: RawFd, line: &str) -> Option<Registration> {
+    let value = |key: &str| line.split_once(key)?.1.split_whitespace().next();
+    let hex = |key: &str| u64::from_str_radix(value(key)?, 16).ok();
+    Some(Registration {
+        epoll,
+        target: value("tfd:")?.parse().ok()?,
+        events: hex("events:")? as u32,
+        data: hex("data:")?,
+        inode: hex("ino:")?,
+    })
+}
+
+/// Opens the same file again, with flags of its own.
+pub fn reopen(file: impl AsFd, flags: OFlags) -> io::Result<OwnedFd> {
+    let path = format!("/proc/self/fd/{}", file.as_fd().as_raw_fd());
+    Ok(rustix::fs::open(path, flags | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::empty())?)
+}
+
+/// The inode of a socket.
+pub fn socket_inode(descriptor: &OwnedFd) -> Option<u64> {
+    let status = rustix::fs::fstat(descriptor).ok()?;
+    (FileType::from_raw_mode(status.st_mode) == FileType::Socket).then_some(status.st_ino)
+}

@@ -1,0 +1,72 @@
+//! Where a process stands on the host: its groups, its cgroup, its container and its pod.
+
+use std::{
+    collections::HashMap,
+    fs,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use mcpward_types::Origin;
+use nix::unistd::Group;
+
+use super::Process;
+use crate::lock;
+
+/// A directory service can be slow, and a user can be in hundreds of groups.
+const NAME_AGE: Duration = Duration::from_secs(60);
+
+pub fn origin_of(process: &Process) -> Option<Origin> {
+    let (status, cgroup) = (process.status().ok()?, cgroup_of(process));
+    let origin = Origin {
+        groups: group_words([status.rgid].into_iter().chain(status.groups)),
+        container: cgroup.as_deref().and_then(container_in),
+        cgroup,
+    };
+    // Otherwise its pid may be another's by now.
+    process.is_alive().then_some(origin)
+}
+
+pub fn own_origin() -> Origin {
+    Process::open(std::process::id()).ok().as_ref().and_then(origin_of).unwrap_or_default()
+}
+
+/// Each group's number, and its name if it has one.
+pub fn group_words(groups: impl Iterator<Item = u32>) -> Vec<String> {
+    type Names = HashMap<u32, (Instant, Option<String>)>;
+    static NAMES: Mutex<Option<Names>> = Mutex::new(None);
+    let mut names = lock(&NAMES);
+    let names = names.get_or_insert_default();
+    names.retain(|_, (found, _)| found.elapsed() < NAME_AGE);
+    let words = |gid: u32| {
+        let look_up =
+            || (Instant::now(), Group::from_gid(gid.into()).ok().flatten().map(|group| group.name));
+        [Some(gid.to_string()), names.entry(gid).or_insert_with(look_up).1.clone()]
+    };
+    let mut words: Vec<_> = groups.flat_map(words).flatten().collect();
+    words.sort();
+    words.dedup();
+    words
+}
+
+/// Every container runtime names the cgroup after the container's 64-digit id.
+pub fn container_in(cgroup: &str) -> Option<String> {
+    cgroup.rsplit(|c: char| !c.is_ascii_hexdigit()).find(|word| word.len() == 64).map(str::to_owned)
+}
+
+/// The kubelet names a pod's cgroup after its uid, with `_` for `-` under systemd.
+pub fn pod_in(cgroup: &str) -> Option<String> {
+    let names = cgroup.split('/').skip_while(|name| !name.contains("kubepods"));
+    let uid = |name: &str| {
+        uuid::Uuid::try_parse(
+            &name.trim_end_matches(".slice").rsplit_once("pod")?.1.replace('_', "-"),
+        )
+        .ok()
+    };
+    names.filter_map(uid).last().map(|uid| uid.to_string())
+}
+
+pub fn cgroup_of(process: &Process) -> Option<String> {
+    let lines = fs::read_to_string(process.path("cgroup")).ok()?;
+    lines.lines().find_map(|line| line.strip_prefix("0::")).map(String::from)
+}

@@ -1,0 +1,118 @@
+//! The state folder, and the files that the agent appends to.
+
+use std::{
+    env,
+    fs::{DirBuilder, File, OpenOptions},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use mcpward_types::FleetSettings;
+
+use crate::{event_file::EventFile, ownership};
+
+pub const DATABASE_FILE: &str = "state.db";
+pub const SYSTEM_FOLDER: &str = "/var/lib/mcpward";
+pub const EVENTS_FILE: &str = "events.jsonl";
+/// While it exists, the agents of `run` and `exec` in this folder only observe.
+pub const LIFTED_FILE: &str = "lifted";
+
+pub fn is_lifted(folder: &Path) -> bool {
+    folder.join(LIFTED_FILE).exists()
+}
+
+#[derive(Clone)]
+pub struct State {
+    folder: Option<PathBuf>,
+    events: Option<PathBuf>,
+    /// Calls' content is kept for `policy replay`.
+    pub records_content: bool,
+    /// The size at which the event file is turned over, or 0.
+    pub max_event_bytes: u64,
+    pub fleet: Option<FleetSettings>,
+}
+
+impl State {
+    pub fn new(folder: Option<PathBuf>, events: Option<PathBuf>) -> Self {
+        Self {
+            folder: folder.or_else(default_folder),
+            events,
+            records_content: false,
+            fleet: None,
+            max_event_bytes: 0,
+        }
+    }
+
+    /// Where events go, for people to read.
+    pub fn events_place(&self) -> String {
+        match self.events.clone().or_else(|| Some(self.place().ok()?.join(EVENTS_FILE))) {
+            Some(path) if path != Path::new("-") => path.display().to_string(),
+            _ => "stdout".into(),
+        }
+    }
+
+    /// `owner` is for one that `--events` names.
+    pub fn event_file(&self, owner: Option<(u32, u32)>) -> Result<EventFile> {
+        let (path, owner) = match &self.events {
+            Some(path) => (Some(path.clone()).filter(|path| path != Path::new("-")), owner),
+            // Made here, where a link in its place is refused.
+            None => {
+                (Some(self.open(EVENTS_FILE).and_then(|_| self.folder())?.join(EVENTS_FILE)), None)
+            }
+        };
+        Ok(EventFile { path, owner, max_bytes: self.max_event_bytes })
+    }
+
+    pub fn open_known_servers(&self) -> Result<File> {
+        self.open("known-servers.jsonl")
+    }
+
+    /// The file with the CA's key and certificate.
+    pub fn authority_file(&self) -> Result<PathBuf> {
+        Ok(self.folder()?.join("ca-key.pem"))
+    }
+
+    /// Where the folder is, whether or not it exists.
+    pub fn place(&self) -> Result<PathBuf> {
+        self.folder.clone().context("there is no home folder to keep state in; give --state-dir")
+    }
+
+    /// Makes the folder if it is missing. Others may pass through root's, to reach the control
+    /// socket. Each file in it is private.
+    pub fn folder(&self) -> Result<PathBuf> {
+        let folder = self.place()?;
+        let mode = if rustix::process::geteuid().is_root() { 0o711 } else { 0o700 };
+        let made = match ownership::locate(&folder) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error),
+            _ => DirBuilder::new().recursive(true).mode(mode).create(&folder),
+        };
+        made.with_context(|| {
+            format!("cannot make {}; choose another folder with --state-dir", folder.display())
+        })?;
+        Ok(folder)
+    }
+
+    fn open(&self, name: &str) -> Result<File> {
+        let path = self.folder()?.join(name);
+        let opened = appending().read(true).create(true).custom_flags(libc::O_NOFOLLOW).open(&path);
+        opened.with_context(|| {
+            format!("cannot open {}; choose another folder with --state-dir", path.display())
+        })
+    }
+}
+
+fn appending() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.append(true).mode(0o600);
+    options
+}
+
+fn default_folder() -> Option<PathBuf> {
+    if rustix::process::geteuid().is_root() {
+        return Some(SYSTEM_FOLDER.into());
+    }
+    let configured =
+        env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(configured.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("mcpward"))
+}

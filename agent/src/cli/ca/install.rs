@@ -1,0 +1,152 @@
+//! Puts the CA in the system's trust store, and points the runtimes that ignore that store at it.
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use mcpward_supervisor::ca::{Authority, java, to_pem};
+
+struct Store {
+    anchors: &'static str,
+    update: &'static str,
+    bundle: &'static str,
+    java: &'static str,
+}
+
+const STORES: [Store; 2] = [
+    Store {
+        anchors: "usr/local/share/ca-certificates",
+        update: "update-ca-certificates",
+        bundle: "/etc/ssl/certs/ca-certificates.crt",
+        java: "/etc/ssl/certs/java/cacerts",
+    },
+    Store {
+        anchors: "etc/pki/ca-trust/source/anchors",
+        update: "update-ca-trust",
+        bundle: "/etc/pki/tls/certs/ca-bundle.crt",
+        java: "/etc/pki/java/cacerts",
+    },
+];
+
+const OWN_JAVA_STORE: &str = "usr/local/share/mcpward-ca.jks";
+/// For login shells, and for services.
+const PROFILE: &str = "etc/profile.d/mcpward-ca.sh";
+const SYSTEMD: &str = "etc/systemd/system.conf.d/mcpward-ca.conf";
+
+/// The running system, or an image of one.
+pub struct System {
+    root: PathBuf,
+    store: &'static Store,
+}
+
+impl System {
+    pub fn open(root: &Path) -> Result<Self> {
+        let store = STORES.iter().find(|store| root.join(store.anchors).is_dir());
+        Ok(Self {
+            root: root.to_owned(),
+            store: store
+                .context("there is no system trust store; install the package ca-certificates")?,
+        })
+    }
+
+    fn anchor(&self) -> PathBuf {
+        self.root.join(self.store.anchors).join("mcpward.crt")
+    }
+
+    pub fn has(&self, authority: &Authority) -> bool {
+        fs::read_to_string(self.anchor()).is_ok_and(|text| text == to_pem(&authority.certificate))
+    }
+
+    /// Returns the files that it wrote.
+    pub fn install(&self, authority: &Authority) -> Result<Vec<PathBuf>> {
+        // Taken out first, since the update skips a file whose name it already knows.
+        self.uninstall()?;
+        let anchor = Path::new("/").join(self.store.anchors).join("mcpward.crt");
+        let mut files = vec![(self.anchor(), to_pem(&authority.certificate).into_bytes())];
+        // Where the distribution keeps a store for Java up to date, other JDKs can use it too.
+        let mut java_store = PathBuf::from(self.store.java);
+        if !self.root.join(&self.store.java[1..]).exists() {
+            let mut roots = rustls_native_certs::load_certs_from_paths(
+                Some(&self.root.join(&self.store.bundle[1..])),
+                None,
+            )
+            .certs;
+            roots.push(authority.certificate.clone());
+            files.push((self.root.join(OWN_JAVA_STORE), java::store(&roots)));
+            java_store = Path::new("/").join(OWN_JAVA_STORE);
+        }
+        let settings = [
+            ("NODE_EXTRA_CA_CERTS", anchor.display().to_string()),
+            ("SSL_CERT_FILE", self.store.bundle.into()),
+            ("REQUESTS_CA_BUNDLE", self.store.bundle.into()),
+            ("JAVA_TOOL_OPTIONS", format!("-Djavax.net.ssl.trustStore={}", java_store.display())),
+        ];
+        let exports: String = settings
+            .iter()
+            .map(|(name, value)| format!("export {name}=\"${{{name}:-{value}}}\"\n"))
+            .collect();
+        let defaults: String = settings
+            .iter()
+            .map(|(name, value)| format!("DefaultEnvironment={name}={value}\n"))
+            .collect();
+        const NOTE: &str =
+            "# Written by `mcpward ca install`, and removed by `mcpward ca uninstall`.\n";
+        files.push((self.root.join(PROFILE), format!("{NOTE}{exports}").into()));
+        files.push((self.root.join(SYSTEMD), format!("{NOTE}[Manager]\n{defaults}").into()));
+        for (path, bytes) in &files {
+            let written = fs::create_dir_all(path.parent().unwrap_or(path))
+                .and_then(|()| fs::write(path, bytes));
+            written
+                .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o644)))
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        self.update()?;
+        Ok(files.into_iter().map(|(path, _)| path).collect())
+    }
+
+    /// Returns the files that it removed.
+    pub fn uninstall(&self) -> Result<Vec<PathBuf>> {
+        let mut removed = Vec::new();
+        for path in [OWN_JAVA_STORE, PROFILE, SYSTEMD]
+            .map(|name| self.root.join(name))
+            .into_iter()
+            .chain([self.anchor()])
+        {
+            match fs::remove_file(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                result => removed.push(
+                    result
+                        .with_context(|| format!("cannot remove {}", path.display()))
+                        .map(|()| path)?,
+                ),
+            }
+        }
+        if !removed.is_empty() {
+            self.update()?;
+        }
+        Ok(removed)
+    }
+
+    /// An image's store is rebuilt by whoever builds the image.
+    fn update(&self) -> Result<()> {
+        if self.root == Path::new("/") {
+            let program = self.store.update;
+            // Without `--fresh`, Debian leaves the links to a removed certificate behind.
+            let output = Command::new(program)
+                .args((program == STORES[0].update).then_some("--fresh"))
+                .output()
+                .with_context(|| format!("cannot run {program}"))?;
+            ensure!(
+                output.status.success(),
+                "{program} failed: {}",
+                String::from_utf8_lossy(&output.stderr).trim()
+            );
+        }
+        Ok(())
+    }
+}

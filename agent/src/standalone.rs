@@ -1,0 +1,73 @@
+//! What `proxy`, `gateway` and `api` run on, with no supervisor.
+
+use std::{io, sync::Arc};
+
+use anyhow::Result;
+use mcpward_engine::policy::{Options, Policy, Source};
+use mcpward_os::{process::child::Signals, state::State};
+use mcpward_worker::{
+    Recording,
+    approvals::Desk,
+    events::{Keeping, Trail},
+    fleet,
+    hub::Hub,
+    resolvers::Resolver,
+    settings, store,
+};
+use tokio::sync::Notify;
+
+/// What `proxy` and `gateway` run on. They can do without a state folder.
+pub fn start_hub(
+    state: &State,
+    sources: &[Source],
+    options: Options,
+) -> Result<(Arc<Hub>, Recording)> {
+    let policy = Arc::new(settings::compile(sources, &options)?);
+    let resolver = Resolver::from_environment()?.map(Resolver::start).transpose()?;
+    let trail = start_trail(state, policy.clone())?;
+    let hub =
+        Hub::new(policy, sources.to_vec(), options, trail.events.clone(), desk(state), resolver);
+    let join = |settings| {
+        fleet::Member::open(settings, &state.folder()?)?
+            .join(&hub, fleet::Need::Policy)?
+            .follow(|| ())
+    };
+    let fleet = state.fleet.clone().map(join).transpose()?;
+    Ok((hub, (trail, fleet)))
+}
+pub fn desk(state: &State) -> Desk {
+    let state = state.clone();
+    Desk::on_demand(move || store::open(&state.folder()?))
+}
+fn start_trail(state: &State, policy: Arc<Policy>) -> Result<Trail> {
+    let event_file = state.event_file(None)?;
+    let file = event_file.open()?;
+    let databases =
+        state.folder().and_then(|folder| Ok([store::open(&folder)?, store::open(&folder)?]));
+    let databases = databases.inspect_err(|error| {
+        tracing::warn!("{error:#}; the inventory and the pins will not be kept")
+    });
+    let keeping = Keeping {
+        policy,
+        records_content: state.records_content,
+        is_daemon: false,
+        spool_key: event_file.spool_key(&file),
+        ledger: None,
+    };
+    let trail = Trail::start(file.try_clone()?, databases.ok(), keeping)?;
+    let next = trail.next_file.clone();
+    event_file.watch(&file, move |file| *mcpward_os::lock(&next) = file.try_clone().ok())?;
+    Ok(trail)
+}
+
+/// Returns what is notified when a signal asks the service to end. Call this before any thread starts.
+pub fn stop_signal() -> io::Result<Arc<Notify>> {
+    let stop = Arc::new(Notify::new());
+    let notified = stop.clone();
+    Signals::catch()?.spawn(move |caught| {
+        if [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT].contains(&caught.signal.as_raw()) {
+            notified.notify_one();
+        }
+    })?;
+    Ok(stop)
+}

@@ -1,0 +1,118 @@
+//! This host's certificate authority. Its key never leaves the supervisor and the `ca` command.
+
+pub mod java;
+pub mod trust;
+
+use std::{
+    fs,
+    io::{self, Write},
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose,
+};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use sha2::{Digest, Sha256};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const AUTHORITY_DAYS: u32 = 3650;
+const LEAF_DAYS: u32 = 7;
+
+/// The file with the key and then the certificate, in PEM.
+pub struct AuthorityFile(pub PathBuf);
+
+pub struct Authority {
+    key: KeyPair,
+    pub certificate: CertificateDer<'static>,
+}
+
+impl AuthorityFile {
+    /// Makes the authority if there is none. Each use reads the file, so a rotation needs no restart.
+    pub fn load(&self) -> Result<Authority> {
+        if !self.0.exists() {
+            match self.fresh()?.persist_noclobber(&self.0) {
+                Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => {
+                    return Err(lost.error.into());
+                }
+                _ => {}
+            }
+        }
+        let read = || {
+            let text = fs::read_to_string(&self.0)?;
+            anyhow::Ok(Authority {
+                key: KeyPair::from_pem(&text)?,
+                certificate: CertificateDer::from_pem_slice(text.as_bytes())?,
+            })
+        };
+        read().with_context(|| {
+            format!(
+                "cannot read the CA in {}; `mcpward ca rotate` makes a new one",
+                self.0.display()
+            )
+        })
+    }
+
+    pub fn rotate(&self) -> Result<Authority> {
+        self.fresh()?.persist(&self.0)?;
+        self.load()
+    }
+
+    fn fresh(&self) -> Result<tempfile::NamedTempFile> {
+        let key = KeyPair::generate()?;
+        let certificate = authority(&key).self_signed(&key)?;
+        let mut file = tempfile::NamedTempFile::new_in(self.0.parent().unwrap_or(&self.0))?;
+        file.write_all((key.serialize_pem() + &certificate.pem()).as_bytes())?;
+        file.as_file().sync_all()?;
+        Ok(file)
+    }
+}
+
+fn valid_for(mut params: CertificateParams, days: u32, name: String) -> CertificateParams {
+    // A client's clock may be behind.
+    (params.not_before, params.not_after) =
+        ((SystemTime::now() - DAY).into(), (SystemTime::now() + DAY * days).into());
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params
+}
+
+/// The name follows from the key, so that no two hosts' authorities share one.
+fn authority(key: &KeyPair) -> CertificateParams {
+    let name = format!("mcpward CA {}", hex::encode(&Sha256::digest(key.public_key_raw())[..6]));
+    let mut params = valid_for(CertificateParams::default(), AUTHORITY_DAYS, name);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    params
+}
+
+pub fn to_pem(certificate: &CertificateDer) -> String {
+    let lines = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new("CERTIFICATE", certificate.to_vec()), lines)
+}
+
+impl Authority {
+    /// A new key and a certificate for one host, in PEM.
+    pub fn issue(&self, host: &str) -> Result<String> {
+        let key = KeyPair::generate()?;
+        let mut params = valid_for(
+            CertificateParams::new([host.to_owned()])?,
+            LEAF_DAYS,
+            "mcpward relay".into(),
+        );
+        // Python 3.13 verifies strictly, and wants all of these.
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let certificate = params.signed_by(&key, &Issuer::new(authority(&self.key), &self.key))?;
+        Ok(key.serialize_pem() + &certificate.pem())
+    }
+
+    pub fn fingerprint(&self) -> String {
+        hex::encode(Sha256::digest(&self.certificate))
+    }
+}

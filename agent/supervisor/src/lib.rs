@@ -1,0 +1,355 @@
+//! The part that runs as root. It parses no message: it shows bytes to the worker and acts on the
+//! answer. [`run::run`] and [`exec::exec`] start it.
+
+pub mod ca;
+mod custody;
+mod dispatch;
+pub mod doctor;
+pub mod exec;
+mod first_bytes;
+mod guard;
+mod held;
+mod launch_gate;
+mod launches;
+pub mod lift;
+mod net;
+mod older;
+mod preflight;
+mod probes;
+mod proposals;
+mod quota;
+pub mod run;
+mod scope;
+mod sessions;
+mod splice;
+mod stdio_gate;
+mod succession;
+mod systemd;
+mod taps;
+mod tracee;
+mod upkeep;
+mod wait_gate;
+pub mod watchdog;
+mod worker_link;
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    path::PathBuf,
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use mcpward_os::{
+    ipc,
+    ipc::{Gates, Start, ToWorker},
+    lock, ownership,
+    policy_files::Watcher,
+    state,
+    state::State,
+    sys,
+};
+use mcpward_types::Source;
+
+pub use self::taps::canary::main as canary;
+use self::{
+    custody::Custody,
+    guard::{Address, Guard},
+    launches::Launches,
+    probes::{
+        Probes,
+        pins::{self, Pins},
+    },
+    scope::Scope,
+    sessions::Sessions,
+    succession::Succession,
+    upkeep::Upkeep,
+    watchdog::{Charge, Watchdog},
+    worker_link::WorkerLink,
+};
+
+/// How long a stopping agent waits for holds in progress, and then for the worker.
+const SETTLING: Duration = Duration::from_secs(2);
+const WORKER_EXIT: Duration = Duration::from_secs(20);
+/// How long a starting agent waits for its search for older processes.
+const SEARCH: Duration = Duration::from_secs(10);
+
+pub struct Options {
+    pub policy: Option<PathBuf>,
+    pub observe: bool,
+    pub state: State,
+    /// The size of the taps' ring, a power of two.
+    pub tap_bytes: u32,
+    /// The address for Prometheus.
+    pub metrics: Option<String>,
+    /// Compiles a policy, with `observe`. It is called only where the agent lacks the privilege to start.
+    pub check_policy: fn(&[Source], bool) -> Result<()>,
+}
+
+/// What every job shares.
+struct Agent {
+    scope: Scope,
+    probes: Probes,
+    launches: Launches,
+    sessions: Sessions,
+    connections: net::Connections,
+    taps: taps::Taps,
+    authority: crate::ca::AuthorityFile,
+    worker: WorkerLink,
+    succession: Succession,
+    custody: Custody,
+    store: systemd::Store,
+    /// The taps' ring.
+    pieces: OwnedFd,
+    folder: PathBuf,
+    gates: Mutex<Arc<Gates>>,
+}
+
+impl Agent {
+    fn gates(&self) -> Arc<Gates> {
+        lock(&self.gates).clone()
+    }
+
+    fn set_gates(&self, gates: Gates) -> Result<()> {
+        // The worker may not have heard yet.
+        let gates = Arc::new(Gates {
+            enforcing: gates.enforcing && !state::is_lifted(&self.folder),
+            ..gates
+        });
+        *lock(&self.gates) = gates.clone();
+        self.probes.configure(&gates)
+    }
+}
+
+/// A policy that has been read, though not yet compiled.
+struct PolicyFiles {
+    watcher: Option<Watcher>,
+    sources: Vec<Source>,
+}
+
+impl Options {
+    /// Reports bad input and missing privilege, before anything is changed.
+    fn preflight(&self, is_daemon: bool) -> Result<PolicyFiles> {
+        let (watcher, sources) = self.policy.as_deref().map(Watcher::open).transpose()?.unzip();
+        let sources = sources.unwrap_or_default();
+        if let Err(missing) = preflight::check() {
+            // Without the privilege there is no worker to find a mistake in the policy.
+            (self.check_policy)(&sources, self.observe)?;
+            return Err(missing);
+        }
+        let watcher = watcher
+            .map(|watcher| if is_daemon { watcher.only_roots() } else { Ok(watcher) })
+            .transpose()?;
+        if is_daemon {
+            ownership::check(&self.state.place()?)?;
+            // Another user could have made it in between.
+            ownership::check(&self.state.folder()?)?;
+        }
+        Ok(PolicyFiles { watcher, sources })
+    }
+}
+
+/// A running agent. Dropping it stops it in good order.
+struct Supervisor {
+    agent: Arc<Agent>,
+    upkeep: Arc<Mutex<Upkeep>>,
+    watchdog: Option<Watchdog>,
+    pins: Option<Pins>,
+    /// Readable while the kernel has notices that nobody has taken.
+    notices: OwnedFd,
+    /// The probes and the sessions are to be left for the next supervisor.
+    has_successor: bool,
+}
+
+/// What `run` and `exec` differ in.
+struct Setup {
+    scope: Scope,
+    is_daemon: bool,
+    events_owner: Option<(u32, u32)>,
+}
+
+impl Supervisor {
+    /// Returns once the scope is protected. `worker_gone` is called if no worker can be had any more.
+    fn start(
+        options: &Options,
+        policy: PolicyFiles,
+        setup: Setup,
+        worker_gone: impl FnOnce() + Send + 'static,
+    ) -> Result<Self> {
+        sys::interrupt_on(tracee::ALARM)?;
+        sys::keep_no_spare_memory();
+        let (state, Setup { scope, is_daemon, events_owner }) = (&options.state, setup);
+        let (mut inherited, store) = if is_daemon {
+            (systemd::inherit(), systemd::Store::start()?)
+        } else {
+            Default::default()
+        };
+        let event_file = state.event_file(events_owner)?;
+        let events = event_file.open()?;
+        let start = Start {
+            version: ipc::VERSION,
+            observe: options.observe,
+            records_content: state.records_content,
+            policy: policy.sources,
+            scope: scope.to_string(),
+            fleet: state.fleet.clone(),
+            is_daemon,
+            spool_key: event_file.spool_key(&events),
+            ..Start::default()
+        };
+        let succession = Succession::new(options, start, events.try_clone()?)?;
+        let mut newborn = succession.spawn()?;
+
+        // The worker compiles the policy while the kernel verifies the probes.
+        let loaded = Probes::load(&scope, options.tap_bytes);
+        let gates = succession.await_first(&mut newborn, inherited.remove(succession::POLICY))?;
+        let (probes, rings, pieces) = loaded?;
+
+        let pins = is_daemon.then(Pins::mount).and_then(|pins| pins.inspect_err(|error| tracing::warn!("protection will not outlast a crash, since the probes cannot be pinned: {error}")).ok());
+        let agent = Arc::new(Agent {
+            scope,
+            probes,
+            launches: Launches::default(),
+            sessions: Sessions::default(),
+            connections: Default::default(),
+            taps: Default::default(),
+            authority: ca::AuthorityFile(state.authority_file()?),
+            worker: WorkerLink::default(),
+            succession,
+            custody: Custody::default(),
+            store,
+            pieces,
+            folder: state.folder()?.canonicalize()?,
+            gates: Mutex::default(),
+        });
+        let mut supervisor = Self {
+            agent: agent.clone(),
+            upkeep: Arc::default(),
+            watchdog: None,
+            pins,
+            notices: rings.notices.as_fd().try_clone_to_owned()?,
+            // systemd tries again if the start fails.
+            has_successor: agent.store.is_present(),
+        };
+        let receiver = agent.succession.install(&agent, newborn, gates)?;
+        let cgroup = if let Scope::Cgroup(cgroup) = &agent.scope {
+            Some(cgroup.folder.clone())
+        } else {
+            None
+        };
+        let (charge, held_pins) = (
+            Charge { probes: agent.probes.address()?, cgroup, is_disposable: !is_daemon },
+            supervisor.pins.as_ref().filter(|_| !agent.store.is_present()),
+        );
+        supervisor.watchdog = Some(
+            Watchdog::spawn(&charge, held_pins.map(|pins| &*pins.0))
+                .context("cannot start the watchdog")?,
+        );
+
+        let ((sweep, sweep_now), upkeep) = (mpsc::sync_channel(1), supervisor.upkeep.clone());
+        dispatch::spawn(&agent, "kernel", move |agent| {
+            dispatch::serve_kernel(agent, rings, &sweep)
+        })?;
+        dispatch::spawn(&agent, "upkeep", move |agent| {
+            dispatch::keep_house(agent, &upkeep, &sweep_now)
+        })?;
+        dispatch::spawn(&agent, "ping", |agent| succession::ping(agent))?;
+        dispatch::spawn(&agent, "lift", |agent| lift::follow(agent))?;
+        dispatch::spawn(&agent, "worker", move |agent| {
+            succession::serve(agent, receiver);
+            worker_gone();
+        })?;
+        agent.succession.store_policy(&agent);
+        agent.succession.repeat_proposal(&agent);
+        let (reloading, turning) = (agent.clone(), agent.clone());
+        policy
+            .watcher
+            .map(|watcher| {
+                watcher.spawn(move |sources| {
+                    reloading.succession.propose(&reloading, sources.map_err(|error| error.0))
+                })
+            })
+            .transpose()?;
+        event_file.watch(&events, move |file| turning.succession.turn_events(&turning, file))?;
+        let _old_pins = inherited.remove(pins::NAME);
+        agent.custody.inherit(&agent, inherited);
+        agent.custody.hand_all_over(&agent);
+        agent.probes.attach(supervisor.pins.as_ref())?;
+        if is_daemon {
+            supervisor.take_over()?;
+        }
+        Ok(supervisor)
+    }
+
+    /// From the probes of a daemon that has died, and for the processes that are there already.
+    fn take_over(&self) -> Result<()> {
+        let agent = &self.agent;
+        let mut orphan = Guard::find(&agent.folder).filter(|guard| guard.settings().is_orphan != 0);
+        orphan.as_mut().map(|orphan| orphan.release(Duration::ZERO));
+        let (watching, is_watching) = mpsc::channel();
+        dispatch::spawn(agent, "older", move |agent| older::find(agent, watching))?;
+        // One process on a dead mount must not keep the agent from being ready.
+        let _ = is_watching.recv_timeout(SEARCH);
+
+        if let Err(error) = agent.probes.address()?.publish(&agent.folder) {
+            tracing::warn!(
+                "`mcpward lift` will not work after a crash, since the state folder cannot be written: {error}"
+            );
+        }
+        agent.store.forget(pins::NAME.into());
+        self.pins.iter().for_each(|pins| agent.store.keep(pins::NAME.into(), pins.0.clone()));
+        // Only now do ours watch all that those did.
+        if let Some(mut orphan) = orphan {
+            orphan.disarm();
+            agent.worker.gap(ipc::GapCause::Supervisor, "no agent ran for a while. What its probes refused or admitted meanwhile went unrecorded".into(), 1);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        let agent = &self.agent;
+        lock(&self.upkeep).report_lapses(agent);
+        if self.has_successor {
+            agent.probes.abandon();
+        } else {
+            // The kernel may take a while to free what was pinned, and it must not act on our exit.
+            let _ = agent.probes.address().and_then(Guard::open).map(|mut guard| guard.disarm());
+            self.pins.iter().for_each(Pins::remove_all);
+            Address::withdraw(&agent.folder);
+        }
+        agent.probes.detach();
+        wait_until(SETTLING, || {
+            lock(&agent.probes.held).keys().next().is_none()
+                && !net::wait_for(&self.notices, rustix::event::PollFlags::IN, Duration::ZERO)
+                && !dispatch::is_busy()
+        });
+        if self.has_successor {
+            agent.custody.freeze();
+        }
+        agent.succession.is_stopping.store(true, Relaxed);
+        match agent.worker.present() {
+            Some(worker) => worker.sender.tell(&ToWorker::Stop),
+            None => agent.succession.kill(),
+        }
+        agent.taps.tls.clear();
+        if !wait_until(WORKER_EXIT, || agent.succession.has_exited()) {
+            agent.succession.kill();
+        }
+        agent.store.flush(SETTLING);
+        self.watchdog.take().into_iter().for_each(Watchdog::dismiss);
+    }
+}
+
+fn wait_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if start.elapsed() > patience {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    true
+}

@@ -1,0 +1,186 @@
+//! Connections that the network gates hand over.
+
+mod connect_gate;
+mod repair;
+mod route;
+pub mod send_gate;
+mod takeover;
+
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use mcpward_os::{
+    ipc::{Favour, Sender, SessionId, ToWorker},
+    lock,
+};
+use rustix::{process::Signal, thread::LinkNameSpaceType};
+
+use self::{connect_gate::Relays, route::Route};
+pub use self::{
+    route::caller,
+    send_gate::{find, push},
+};
+use super::{
+    Agent,
+    quota::{self, Ticket},
+};
+
+/// The worker names a connection, and never an address or a process.
+#[derive(Default)]
+pub struct Connections {
+    routes: Mutex<HashMap<SessionId, (Arc<Route>, Ticket)>>,
+    relays: Relays,
+}
+
+impl Connections {
+    fn get(&self, id: SessionId) -> Option<Arc<Route>> {
+        Some(lock(&self.routes).get(&id)?.0.clone())
+    }
+
+    pub fn has_caller(&self, pid: u32) -> bool {
+        lock(&self.routes).values().any(|(route, _)| route.origin.pid == pid)
+    }
+
+    pub fn clear(&self) {
+        lock(&self.routes).clear();
+    }
+
+    pub fn remove(&self, id: SessionId) {
+        lock(&self.routes).remove(&id);
+    }
+}
+
+/// Gives the worker the relay's end of a connection. `first` is what the client had already sent,
+/// and `server` the connection that it had made.
+fn hand_over(
+    agent: &Agent,
+    route: Route,
+    client: TcpStream,
+    server: Option<OwnedFd>,
+    first: &[u8],
+) -> io::Result<()> {
+    super::taps::tls::probe_relayed(agent, &route.origin, first);
+    let (id, ticket) = (agent.sessions.next_id(), quota::CONNECTIONS.take(route.origin.uid)?);
+    let message = ToWorker::Connection {
+        id,
+        caller: route.identity(),
+        network: route.origin.network,
+        destination: route.destination(),
+        has_server: server.is_some(),
+    };
+    let stderr = route.stderr();
+    tracing::debug!("relaying process {} to {}", route.origin.pid, route.destination());
+    let route = Arc::new(route);
+    let descriptors: Vec<_> =
+        [client.as_fd()].into_iter().chain(server.iter().chain(&stderr).map(AsFd::as_fd)).collect();
+    // Each time, since a worker's end clears the table.
+    let enter =
+        || drop(lock(&agent.connections.routes).insert(id, (route.clone(), ticket.clone())));
+    agent
+        .worker
+        .send_after(enter, &message, first, &descriptors)
+        .inspect_err(|_| agent.connections.remove(id))
+}
+
+pub fn grant(
+    agent: &Arc<Agent>,
+    asker: &Sender<ToWorker>,
+    id: u64,
+    connection: SessionId,
+    favour: Favour,
+) {
+    let route = agent
+        .connections
+        .get(connection)
+        .ok_or_else(|| anyhow::anyhow!("the connection has closed"));
+    let granted = route.and_then(|route| match favour {
+        Favour::Dial => {
+            // The client should see for itself, next time, that nothing is there.
+            let socket = route
+                .dial(agent)
+                .inspect_err(|_| agent.connections.relays.forget(agent, &route))?;
+            Ok((Vec::new(), Some(socket)))
+        }
+        Favour::Learn => {
+            Relays::learn(agent, &route);
+            Ok(Default::default())
+        }
+        Favour::Certificate { host } => {
+            Ok((agent.authority.load()?.issue(&host)?.into_bytes(), None))
+        }
+    });
+    let (error, (bytes, socket)) = granted.map_or_else(
+        |error| (Some(format!("{error:#}")), Default::default()),
+        |goods| (None, goods),
+    );
+    // If the worker is gone, the thread that reads from it acts.
+    let _ = asker.send(
+        &ToWorker::Granted { id, error },
+        &bytes,
+        socket.as_ref().map(AsFd::as_fd).as_slice(),
+    );
+}
+
+/// Has the probes refuse the same by themselves, should the supervisor be gone.
+pub fn note_denial(agent: &Agent, connection: SessionId) {
+    if let Some(route) = agent.connections.get(connection) {
+        agent.probes.denials.learn(route.origin.uid, route.origin.denial_key());
+    }
+}
+
+pub fn is_relayed(agent: &Agent, pid: u32, inode: u64) -> bool {
+    let flow = find(agent, pid, inode).and_then(|(_, socket)| agent.probes.network.flow(&socket));
+    flow.is_some_and(|flow| flow.stage == mcpward_common::flow::stage::RELAYED)
+}
+
+pub fn kill_caller(agent: &Agent, connection: SessionId) {
+    let route = agent.connections.get(connection);
+    let callers = route.iter().filter_map(|route| route.caller.as_ref());
+    callers
+        .filter(|caller| agent.scope.contains(caller))
+        .for_each(|caller| caller.signal(Signal::KILL));
+}
+
+/// A listener on the loopback address that a socket to `destination` can reach.
+fn listen(namespace: &OwnedFd, destination: SocketAddr) -> io::Result<TcpListener> {
+    const BACKLOG: i32 = 4096;
+    let ip: IpAddr =
+        if destination.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+    // On a thread that then ends, so that nothing else of ours ever runs in that namespace.
+    let bind = || {
+        rustix::thread::move_into_link_name_space(
+            namespace.as_fd(),
+            Some(LinkNameSpaceType::Network),
+        )?;
+        TcpListener::bind((ip, 0))
+    };
+    let bound = thread::scope(|scope| {
+        thread::Builder::new()
+            .spawn_scoped(scope, bind)?
+            .join()
+            .map_err(|_| io::Error::other("a thread failed"))?
+    });
+    let listener = bound.map_err(|error| {
+        io::Error::other(format!("its network namespace has no working loopback ({error})"))
+    })?;
+    rustix::net::listen(&listener, BACKLOG)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// Whether a descriptor became ready in time.
+pub fn wait_for(
+    descriptor: impl AsFd,
+    flags: rustix::event::PollFlags,
+    patience: std::time::Duration,
+) -> bool {
+    let patience = rustix::event::Timespec::try_from(patience).ok();
+    rustix::event::poll(&mut [rustix::event::PollFd::new(&descriptor, flags)], patience.as_ref())
+        == Ok(1)
+}

@@ -1,0 +1,317 @@
+//! Loads the kernel programs, and reads and writes their maps.
+
+mod btf;
+mod network;
+mod orphan;
+pub mod pins;
+mod taps;
+
+use std::{
+    collections::HashMap as Table,
+    fs::{self, File},
+    os::fd::{AsFd, OwnedFd},
+    sync::{
+        Mutex,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use anyhow::{Context, Result, bail};
+use aya::{
+    Btf, Ebpf, EbpfLoader, Endianness,
+    maps::{
+        Array, CgroupArray, HashMap, IterableMap, Map, MapData, MapError, PerCpuArray, RingBuf,
+    },
+    programs::{BtfTracePoint, links::FdLink},
+};
+use aya_log::EbpfLogger;
+use mcpward_common::{Channel, Inode, NameHash, Settings, Share, lapse, suspect};
+use mcpward_os::{ipc::Gates, lock};
+
+use self::{network::Network, pins::Pins, taps::TapMaps};
+use super::{guard::Address, scope::Scope};
+
+/// Built from agent-ebpf by `cargo xtask ebpf`.
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../probes.o");
+
+const PROGRAMS: [(&str, &str); 3] = [
+    ("on_exit", "sched_process_exit"),
+    ("on_syscall_exit", "sys_exit"),
+    ("on_exec", "sched_process_exec"),
+];
+const BPF_NOEXIST: u64 = 1;
+
+pub struct Probes {
+    programs: Mutex<Option<Ebpf>>,
+    settings: Mutex<Array<MapData, Settings>>,
+    suspects: Mutex<HashMap<MapData, u64, u32>>,
+    channels: Mutex<HashMap<MapData, Inode, Channel>>,
+    lapses: PerCpuArray<MapData, u64>,
+    pub held: Mutex<HashMap<MapData, u32, u64>>,
+    pub network: Network,
+    pub taps: TapMaps,
+    /// The scope, or the root of the hierarchy.
+    pub cgroup: File,
+    pub denials: orphan::Denials,
+    shares: Mutex<Array<MapData, Share>>,
+    links: Mutex<Vec<FdLink>>,
+    /// Its pid.
+    pub worker: AtomicU32,
+}
+
+pub struct Rings {
+    pub launches: RingBuf<MapData>,
+    pub holds: RingBuf<MapData>,
+    pub withheld: RingBuf<MapData>,
+    pub notices: RingBuf<MapData>,
+    pub log: EbpfLogger<&'static dyn log::Log>,
+}
+
+fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
+    Ok(ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"))?.try_into()?)
+}
+
+impl Probes {
+    /// Loads the programs. They do nothing until [`Self::attach`]. The descriptor is the taps' ring.
+    pub fn load(scope: &Scope, tap_bytes: u32) -> Result<(Self, Rings, OwnedFd)> {
+        const BTF: &str = "/sys/kernel/btf/vmlinux";
+        let raw = fs::read(BTF).with_context(|| format!("cannot read {BTF}; the kernel needs CONFIG_DEBUG_INFO_BTF, and /sys must be mounted"))?;
+        let offsets = btf::offsets(&raw)?;
+        let types =
+            Btf::parse(&raw, Endianness::default()).context("cannot parse the kernel's BTF")?;
+        let host_wide = u32::from(matches!(scope, Scope::Host));
+        let mut ebpf = EbpfLoader::new()
+            .btf(Some(&types))
+            .override_global("OFFSETS", &offsets, true)
+            .override_global("HOST_WIDE", &host_wide, true)
+            .map_max_entries("PIECES", tap_bytes)
+            .load(OBJECT)
+            .context("the kernel refused the eBPF maps; it needs CONFIG_BPF_SYSCALL, and bpf(2) must not be filtered")?;
+        for (name, tracepoint) in PROGRAMS {
+            program(&mut ebpf, name)?.load(tracepoint, &types).map_err(briefly).with_context(|| {
+                format!(
+                    "the kernel refused the probe on {tracepoint}; it needs Linux 5.19 or later with \
+                     CONFIG_BPF_EVENTS and CONFIG_FTRACE_SYSCALLS, and no lockdown=confidentiality"
+                )
+            })?;
+        }
+        network::load(&mut ebpf)?;
+        taps::load(&mut ebpf);
+        let cgroup = File::open(scope.folder()?)?;
+        if host_wide == 0 {
+            let mut array = CgroupArray::try_from(
+                ebpf.map_mut("SCOPE").context("the probes have no map SCOPE")?,
+            )?;
+            array
+                .set(0, cgroup.try_clone()?, 0)
+                .context("the kernel refused the cgroup as a scope")?;
+        }
+        let rings = Rings {
+            launches: take(&mut ebpf, "LAUNCHES")?,
+            holds: take(&mut ebpf, "HOLDS")?,
+            withheld: take(&mut ebpf, "WITHHELD")?,
+            notices: take(&mut ebpf, "NOTICES")?,
+            log: EbpfLogger::init(&mut ebpf)?,
+        };
+        let Some(Map::RingBuf(pieces)) = ebpf.map("PIECES") else {
+            bail!("the probes have no ring PIECES");
+        };
+        let pieces = pieces.fd().as_fd().try_clone_to_owned()?;
+        let probes = Self {
+            settings: Mutex::new(take(&mut ebpf, "SETTINGS")?),
+            suspects: Mutex::new(take(&mut ebpf, "SUSPECTS")?),
+            channels: Mutex::new(take(&mut ebpf, "CHANNELS")?),
+            held: Mutex::new(take(&mut ebpf, "HELD")?),
+            lapses: take(&mut ebpf, "LAPSES")?,
+            network: Network::take(&mut ebpf)?,
+            taps: TapMaps::take(&mut ebpf)?,
+            cgroup,
+            worker: 0.into(),
+            denials: orphan::Denials::take(&mut ebpf)?,
+            shares: Mutex::new(take(&mut ebpf, "SHARES")?),
+            links: Mutex::default(),
+            programs: Mutex::new(Some(ebpf)),
+        };
+        Ok((probes, rings, pieces))
+    }
+
+    /// With `pins`, they stay attached for as long as that lasts.
+    pub fn attach(&self, pins: Option<&Pins>) -> Result<()> {
+        let mut programs = lock(&self.programs);
+        let ebpf = programs.as_mut().context("the probes were unloaded")?;
+        let keep = |name: &str, link| {
+            lock(&self.links).push(match pins {
+                Some(pins) => pins.add(name, link)?,
+                None => link,
+            });
+            Ok(())
+        };
+        for (name, tracepoint) in PROGRAMS {
+            let program = program(ebpf, name)?;
+            let link = program
+                .attach()
+                .with_context(|| format!("cannot attach to the tracepoint {tracepoint}"))?;
+            keep(name, program.take_link(link)?.into())?;
+        }
+        network::attach(ebpf, &self.cgroup, keep)
+    }
+
+    pub fn detach(&self) {
+        lock(&self.links).clear();
+        lock(&self.programs).take();
+    }
+
+    /// From now on the probes act as if we were dead.
+    pub fn abandon(&self) {
+        let mut settings = lock(&self.settings);
+        let _ = settings
+            .get(&0, 0)
+            .and_then(|old| settings.set(0, Settings { is_orphan: 1, has_tapped: 0, ..old }, 0));
+    }
+
+    pub fn address(&self) -> Result<Address> {
+        Ok(Address {
+            held: lock(&self.held).map().info()?.id(),
+            settings: lock(&self.settings).map().info()?.id(),
+            supervisor: std::process::id(),
+        })
+    }
+
+    pub fn configure(&self, gates: &Gates) -> Result<()> {
+        let hashed = |names: &[String], when| {
+            names.iter().map(|name| (NameHash::of(name), when)).collect::<Vec<_>>()
+        };
+        let wanted: Table<_, _> = [
+            hashed(&gates.suspected, suspect::WITH_CHANNEL),
+            hashed(&gates.listed, suspect::ALWAYS),
+        ]
+        .into_iter()
+        .flatten()
+        .collect();
+        self.denials.follow(gates);
+        let mut present = lock(&self.settings);
+        let old = present.get(&0, 0)?;
+        let settings = Settings {
+            supervisor: std::process::id(),
+            is_orphan: old.is_orphan,
+            fails_open: gates.fails_open.into(),
+            enforcing: gates.enforcing.into(),
+            hold_every_channel: gates.digests.into(),
+            tls: self.network.name_hosts(gates),
+            worker: self.worker.load(Ordering::Relaxed),
+            has_tapped: old.has_tapped | u32::from(!gates.enforcing),
+        };
+        present.set(0, settings, 0)?;
+        let mut suspects = lock(&self.suspects);
+        let stale: Vec<_> =
+            suspects.keys().flatten().filter(|hash| !wanted.contains_key(hash)).collect();
+        stale.iter().try_for_each(|hash| suspects.remove(hash))?;
+        Ok(wanted.iter().try_for_each(|(hash, when)| suspects.insert(hash, when, 0))?)
+    }
+
+    /// Starts watching a pipe, unless it is watched already.
+    pub fn watch(&self, stdin: Inode, stdout: Inode) {
+        let _ = lock(&self.channels).insert(
+            stdin,
+            Channel { stdout, ..Channel::default() },
+            BPF_NOEXIST,
+        );
+    }
+
+    pub fn channel_stdout(&self, stdin: Inode) -> Inode {
+        lock(&self.channels).get(&stdin, 0).unwrap_or_default().stdout
+    }
+
+    pub fn channel_tap(&self, stdin: Inode) -> Option<u64> {
+        Some(lock(&self.channels).get(&stdin, 0).ok()?.tap.id).filter(|&id| id != 0)
+    }
+
+    /// Another tap for it could take the stdout from that of the server behind it.
+    pub fn note_filter(&self, stdin: Inode, pid: u32) {
+        let mut channels = lock(&self.channels);
+        if let Ok(channel) = channels.get(&stdin, 0) {
+            let _ = channels.insert(stdin, Channel { filter: pid, ..channel }, 0);
+        }
+    }
+
+    pub fn end_channel_tap(&self, stdin: Inode, id: u64) {
+        let mut channels = lock(&self.channels);
+        if let Some(channel) = channels.get(&stdin, 0).ok().filter(|channel| channel.tap.id == id) {
+            let _ = channels.insert(stdin, Channel { tap: Default::default(), ..channel }, 0);
+        }
+    }
+
+    pub fn set_spliced(&self, stdin: Inode, spliced: bool) -> Result<(), MapError> {
+        let mut channels = lock(&self.channels);
+        let Channel { stdout, uid, .. } = channels.get(&stdin, 0).unwrap_or_default();
+        channels.insert(
+            stdin,
+            Channel { spliced: spliced.into(), stdout, uid, ..Channel::default() },
+            0,
+        )
+    }
+
+    pub fn is_spliced(&self, stdin: Inode) -> bool {
+        lock(&self.channels).get(&stdin, 0).is_ok_and(|channel| channel.spliced != 0)
+    }
+
+    pub fn channels(&self) -> Vec<Inode> {
+        lock(&self.channels).keys().flatten().collect()
+    }
+
+    pub fn recount_channels(&self) {
+        let uids: Vec<_> =
+            lock(&self.channels).iter().flatten().map(|(_, channel)| channel.uid).collect();
+        orphan::recount(&mut lock(&self.shares), uids.into_iter());
+    }
+
+    pub fn forget(&self, stdin: Inode) {
+        let _ = lock(&self.channels).remove(&stdin);
+    }
+
+    /// The total of each kind of [`lapse`] so far.
+    pub fn lapses(&self) -> [u64; lapse::COUNT as usize] {
+        std::array::from_fn(|kind| {
+            self.lapses.get(&(kind as u32), 0).map_or(0, |counts| counts.iter().sum())
+        })
+    }
+
+    /// How often the kernel skipped a probe because it was already running on that CPU.
+    pub fn skipped_runs(&self) -> u64 {
+        let misses = |(_, program): (_, &aya::programs::Program)| {
+            let descriptor = std::os::fd::AsRawFd::as_raw_fd(&program.fd().ok()?.as_fd());
+            let info = fs::read_to_string(format!("/proc/self/fdinfo/{descriptor}")).ok()?;
+            info.lines()
+                .find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
+        };
+        lock(&self.programs).iter().flat_map(Ebpf::programs).filter_map(misses).sum()
+    }
+}
+
+fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut BtfTracePoint> {
+    Ok(ebpf
+        .program_mut(name)
+        .with_context(|| format!("the probes have no program {name}"))?
+        .try_into()?)
+}
+
+/// A pipe or socket as the probes name it.
+pub fn inode_of(stream: impl AsFd) -> std::io::Result<Inode> {
+    let status = rustix::fs::fstat(stream)?;
+    Ok(Inode::new(
+        status.st_ino,
+        rustix::fs::major(status.st_dev),
+        rustix::fs::minor(status.st_dev),
+    ))
+}
+
+/// The verifier's log can have megabytes, and gives the cause at its end.
+fn briefly(error: aya::programs::ProgramError) -> anyhow::Error {
+    let aya::programs::ProgramError::LoadError { io_error, verifier_log } = error else {
+        return error.into();
+    };
+    let log = verifier_log.to_string();
+    let mut lines: Vec<_> = log.lines().rev().take(5).collect();
+    lines.reverse();
+    anyhow::anyhow!("{io_error}: {}", lines.join("; "))
+}

@@ -1,0 +1,119 @@
+//! The programs and maps of the first-send gate and the connect gate.
+
+use std::{collections::HashSet, fs::File, io, os::fd::AsRawFd, sync::Mutex};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{HashMap, MapData, SkStorage},
+    programs::{CgroupAttachMode, CgroupSkbAttachType, Program, links::FdLink},
+};
+use mcpward_common::{
+    flow::{Arrival, Endpoint, Flow, Origin},
+    tls,
+};
+use mcpward_os::{
+    ipc::{Gates, host_keys},
+    lock,
+};
+
+use super::take;
+
+pub struct Network {
+    flows: Mutex<SkStorage<MapData, Flow>>,
+    hosts: Mutex<HashMap<MapData, u64, u32>>,
+    arrivals: Mutex<HashMap<MapData, Arrival, Origin>>,
+    pub endpoints: Mutex<HashMap<MapData, Endpoint, u32>>,
+}
+
+pub fn load(ebpf: &mut Ebpf) -> Result<()> {
+    for (name, program) in ebpf.programs_mut() {
+        let loaded = match program {
+            Program::CgroupSkb(program) => program.load(),
+            Program::CgroupSockAddr(program) => program.load(),
+            Program::CgroupSock(program) => program.load(),
+            _ => continue,
+        };
+        loaded.map_err(super::briefly).with_context(|| {
+            format!("the kernel refused the probe {name}; it needs CONFIG_CGROUP_BPF")
+        })?;
+    }
+    Ok(())
+}
+
+pub fn attach(
+    ebpf: &mut Ebpf,
+    cgroup: &File,
+    keep: impl Fn(&str, FdLink) -> Result<()>,
+) -> Result<()> {
+    // A link takes no flags, and always runs beside the cgroup's other programs.
+    let mode = CgroupAttachMode::Single;
+    for (name, program) in ebpf.programs_mut() {
+        let mut attach = || {
+            anyhow::Ok(Some(match program {
+                Program::CgroupSkb(program) => program
+                    .attach(cgroup, CgroupSkbAttachType::Egress, mode)
+                    .and_then(|link| program.take_link(link))?
+                    .try_into()?,
+                Program::CgroupSockAddr(program) => program
+                    .attach(cgroup, mode)
+                    .and_then(|link| program.take_link(link))?
+                    .try_into()?,
+                Program::CgroupSock(program) => program
+                    .attach(cgroup, mode)
+                    .and_then(|link| program.take_link(link))?
+                    .try_into()?,
+                _ => return Ok(None),
+            }))
+        };
+        attach()
+            .with_context(|| format!("cannot attach the probe {name} to the cgroup"))?
+            .map(|link| keep(name, link))
+            .transpose()?;
+    }
+    Ok(())
+}
+
+impl Network {
+    pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
+        Ok(Self {
+            flows: Mutex::new(take(ebpf, "FLOWS")?),
+            hosts: Mutex::new(take(ebpf, "HOSTS")?),
+            arrivals: Mutex::new(take(ebpf, "ARRIVALS")?),
+            endpoints: Mutex::new(take(ebpf, "ENDPOINTS")?),
+        })
+    }
+
+    /// Returns one of [`tls`].
+    pub fn name_hosts(&self, gates: &Gates) -> u32 {
+        let wanted: HashSet<_> = gates.hosts.iter().flat_map(|host| host_keys(host)).collect();
+        let mut hosts = lock(&self.hosts);
+        for stale in hosts.keys().flatten().filter(|key| !wanted.contains(key)).collect::<Vec<_>>()
+        {
+            let _ = hosts.remove(&stale);
+        }
+        // If they do not all fit, the worker sorts the connections out.
+        let fit = wanted.iter().all(|key| hosts.insert(key, 1, 0).is_ok());
+        match gates.every_host || !fit || gates.hosts.iter().any(|host| host == "*") {
+            true => tls::ALL,
+            false if wanted.is_empty() => tls::NONE,
+            false => tls::NAMED,
+        }
+    }
+
+    pub fn set_stage(&self, socket: &impl AsRawFd, origin: Origin, stage: u32) -> io::Result<()> {
+        let mut flows = lock(&self.flows);
+        let flow = Flow { origin, stage, ..flows.get(socket, 0).unwrap_or_default() };
+        flows.insert(socket, flow, 0).map_err(io::Error::other)
+    }
+
+    pub fn flow(&self, socket: &impl AsRawFd) -> Option<Flow> {
+        lock(&self.flows).get(socket, 0).ok()
+    }
+
+    pub fn take_arrival(&self, arrival: &Arrival) -> Option<Origin> {
+        let mut arrivals = lock(&self.arrivals);
+        let origin = arrivals.get(arrival, 0).ok()?;
+        arrivals.remove(arrival).ok().map(|()| origin)
+    }
+}

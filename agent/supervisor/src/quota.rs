@@ -1,0 +1,39 @@
+//! How much of the supervisor one user may have, so that a flood leaves some for the others.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{Arc, Mutex},
+};
+
+use mcpward_os::lock;
+
+pub struct Quota {
+    what: &'static str,
+    limit: usize,
+    taken: Mutex<BTreeMap<u32, Arc<()>>>,
+}
+
+/// Counts until it is dropped.
+pub type Ticket = Arc<()>;
+
+/// Each is a thread.
+pub static HOLDS: Quota = Quota::new("processes and requests that are being judged", 2048);
+pub static SESSIONS: Quota = Quota::new("stdio sessions", 8192);
+pub static CONNECTIONS: Quota = Quota::new("relayed connections", 16_384);
+
+impl Quota {
+    const fn new(what: &'static str, limit: usize) -> Self {
+        Self { what, limit, taken: Mutex::new(BTreeMap::new()) }
+    }
+
+    pub fn take(&self, uid: u32) -> io::Result<Ticket> {
+        let mut taken = lock(&self.taken);
+        taken.retain(|_, ticket| Arc::strong_count(ticket) > 1);
+        Some(taken.entry(uid).or_default().clone())
+            .filter(|ticket| Arc::strong_count(ticket) <= self.limit + 1)
+            .ok_or_else(|| {
+                io::Error::other(format!("the user {uid} has {} {} already", self.limit, self.what))
+            })
+    }
+}

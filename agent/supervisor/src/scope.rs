@@ -1,0 +1,169 @@
+//! The processes that the agent may touch: a cgroup v2 subtree, or the whole host.
+
+use std::{
+    fmt,
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use mcpward_os::{
+    Invalid,
+    process::{Process, numbered_entries, origin::cgroup_of},
+};
+
+pub enum Scope {
+    Host,
+    Cgroup(Cgroup),
+}
+
+#[derive(Clone)]
+pub struct Cgroup {
+    pub folder: PathBuf,
+    /// As `/proc/PID/cgroup` shows it.
+    name: PathBuf,
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Host => formatter.write_str("the whole host"),
+            Self::Cgroup(cgroup) => cgroup.folder.display().fmt(formatter),
+        }
+    }
+}
+
+impl Scope {
+    pub fn contains(&self, process: &Process) -> bool {
+        match self {
+            Self::Host => true,
+            Self::Cgroup(cgroup) => {
+                cgroup_of(process).is_some_and(|name| Path::new(&name).starts_with(&cgroup.name))
+            }
+        }
+    }
+
+    /// The cgroup that the network probes are attached to.
+    pub fn folder(&self) -> Result<PathBuf> {
+        match self {
+            Self::Host => {
+                let root = mounts()?.into_iter().find(|(_, top)| top == Path::new("/"));
+                Ok(root
+                    .context("the root of cgroup v2 is not mounted; the network gates need it")?
+                    .0)
+            }
+            Self::Cgroup(cgroup) => Ok(cgroup.folder.clone()),
+        }
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        let pids_in = |folder: &PathBuf| {
+            let list = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+            list.lines().filter_map(|pid| pid.parse().ok()).collect::<Vec<_>>()
+        };
+        match self {
+            Self::Host => numbered_entries("/proc".into()),
+            Self::Cgroup(cgroup) => cgroup.subtree().iter().flat_map(pids_in).collect(),
+        }
+    }
+}
+
+/// Each mount of cgroup v2: where it is, and the cgroup at its top.
+fn mounts() -> Result<Vec<(PathBuf, PathBuf)>> {
+    let mounts = procfs::process::Process::myself()?
+        .mountinfo()?
+        .into_iter()
+        .filter(|mount| mount.fs_type == "cgroup2");
+    Ok(mounts.map(|mount| (mount.mount_point, mount.root.into())).collect())
+}
+
+impl Cgroup {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let shown = folder.display();
+        let folder = fs::canonicalize(folder)
+            .map_err(|error| Invalid(format!("--cgroup {shown}: {error}")))?;
+        let mounts = mounts()?;
+        let name =
+            mounts.iter().find_map(|(point, top)| Some(top.join(folder.strip_prefix(point).ok()?)));
+        let Some(name) = name.filter(|_| folder.is_dir()) else {
+            let place = mounts
+                .first()
+                .map_or("nowhere".into(), |(point, _)| format!("at {}", point.display()));
+            return Err(Invalid(format!(
+                "--cgroup {shown} is not a cgroup v2 folder; cgroup v2 is mounted {place}"
+            ))
+            .into());
+        };
+        Ok(Self { folder, name })
+    }
+
+    /// Makes a cgroup below the agent's own, so that the limits on that still hold.
+    pub fn create() -> Result<Self> {
+        let own = cgroup_of(&Process::open(std::process::id())?).unwrap_or_default();
+        let name = Path::new(&own).join(format!("mcpward-exec-{}", uuid::Uuid::new_v4().simple()));
+        let folder = mounts()?
+            .iter()
+            .find_map(|(point, top)| Some(point.join(name.strip_prefix(top).ok()?)));
+        let folder = folder.context(
+            "cgroup v2 is not mounted; `exec` needs it to confine the agent to one command",
+        )?;
+        fs::create_dir(&folder)
+            .with_context(|| format!("cannot make the cgroup {}", folder.display()))?;
+        Ok(Self { folder, name })
+    }
+
+    /// The file that a process joins the cgroup through.
+    pub fn entrance(&self) -> io::Result<File> {
+        File::options().write(true).open(self.folder.join("cgroup.procs"))
+    }
+
+    /// This cgroup and those below it, parents first.
+    fn subtree(&self) -> Vec<PathBuf> {
+        let mut folders = vec![self.folder.clone()];
+        let mut next = 0;
+        while let Some(folder) = folders.get(next) {
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            folders.extend(
+                entries
+                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                    .map(|entry| entry.path()),
+            );
+            next += 1;
+        }
+        folders
+    }
+
+    /// Returns whether it emptied within `patience`.
+    pub fn wait_until_empty(&self, patience: Duration) -> bool {
+        let start = Instant::now();
+        while fs::read_to_string(self.folder.join("cgroup.events"))
+            .is_ok_and(|events| events.contains("populated 1"))
+        {
+            if start.elapsed() >= patience {
+                return false;
+            }
+            thread::sleep(
+                (start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(500)),
+            );
+        }
+        true
+    }
+
+    /// Kills what is left in a cgroup that `create` made, and removes it.
+    pub fn destroy(&self) {
+        const DYING: Duration = Duration::from_secs(5);
+        if fs::write(self.folder.join("cgroup.kill"), "1").is_ok() {
+            self.wait_until_empty(DYING);
+        }
+        for folder in self.subtree().iter().rev() {
+            if let Err(error) = fs::remove_dir(folder)
+                && error.kind() != io::ErrorKind::NotFound
+            {
+                tracing::warn!("cannot remove the cgroup {}: {error}", folder.display());
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! What systemd is told, and the descriptors that it keeps across a restart. Without it, all of this
+//! does nothing.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::FileExt,
+    },
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use sd_notify::NotifyState;
+use serde::{Serialize, de::DeserializeOwned};
+
+enum Job {
+    Keep(String, Arc<OwnedFd>),
+    Forget(String),
+    Flush(mpsc::Sender<()>),
+}
+
+/// It is told from a thread of its own, so that a busy systemd holds up no server.
+#[derive(Default)]
+pub struct Store(Option<mpsc::Sender<Job>>);
+
+pub fn is_present() -> bool {
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+}
+
+pub fn notify(state: NotifyState) {
+    let _ = sd_notify::notify(&[state]);
+}
+
+/// For systemd's watchdog. It is sent at most once a second.
+pub fn notify_alive() {
+    static LAST: std::sync::Mutex<Option<Instant>> = std::sync::Mutex::new(None);
+    let mut last = mcpward_os::lock(&LAST);
+    if last.is_none_or(|last| last.elapsed() >= Duration::from_secs(1)) {
+        *last = Some(Instant::now());
+        notify(NotifyState::Watchdog);
+    }
+}
+
+/// What the last supervisor left, by name. Call this once.
+pub fn inherit() -> HashMap<String, OwnedFd> {
+    mcpward_os::sys::passed_descriptors().into_iter().collect()
+}
+
+/// A value as a file, since the store keeps only descriptors.
+pub fn note(value: &impl Serialize) -> io::Result<Arc<OwnedFd>> {
+    let text = serde_json::to_vec(value)?;
+    let file = mcpward_os::journal::memory_file("mcpward-note", text.len())?;
+    file.write_all_at(&text, 0).map(|()| Arc::new(file.into()))
+}
+
+pub fn read_note<T: DeserializeOwned>(file: OwnedFd) -> Option<T> {
+    let file = File::from(file);
+    let mut text = vec![0; file.metadata().ok()?.len() as usize];
+    file.read_exact_at(&mut text, 0).ok()?;
+    serde_json::from_slice(&text).ok()
+}
+
+impl Store {
+    pub fn start() -> io::Result<Self> {
+        if !is_present() {
+            return Ok(Self(None));
+        }
+        let (jobs, queued) = mpsc::channel();
+        let work = |job| {
+            let _ = match job {
+                // Otherwise it would close a pipe as soon as the far end has, with its last bytes unread.
+                Job::Keep(name, descriptor) => sd_notify::notify_with_fds(
+                    &[
+                        NotifyState::FdStore,
+                        NotifyState::FdName(&name),
+                        NotifyState::Custom("FDPOLL=0"),
+                    ],
+                    &[descriptor.as_fd()],
+                ),
+                Job::Forget(name) => {
+                    sd_notify::notify(&[NotifyState::FdStoreRemove, NotifyState::FdName(&name)])
+                }
+                Job::Flush(done) => done.send(()).map_err(io::Error::other),
+            };
+        };
+        thread::Builder::new()
+            .name("systemd".into())
+            .spawn(move || queued.into_iter().for_each(work))?;
+        Ok(Self(Some(jobs)))
+    }
+
+    pub fn is_present(&self) -> bool {
+        self.0.is_some()
+    }
+
+    fn send(&self, job: Job) {
+        let _ = self.0.as_ref().map(|jobs| jobs.send(job));
+    }
+
+    pub fn keep(&self, name: String, descriptor: Arc<OwnedFd>) {
+        self.send(Job::Keep(name, descriptor));
+    }
+
+    pub fn forget(&self, name: String) {
+        self.send(Job::Forget(name));
+    }
+
+    pub fn flush(&self, patience: Duration) {
+        let (done, is_done) = mpsc::channel();
+        self.send(Job::Flush(done));
+        let _ = is_done.recv_timeout(patience);
+    }
+}

@@ -1,0 +1,197 @@
+//! Tells the worker whose bytes a tap carries. Nothing here stops or traces a process.
+
+pub mod canary;
+mod openssl;
+pub mod tls;
+
+use std::{
+    collections::HashMap,
+    os::fd::AsFd,
+    sync::{Arc, Mutex, mpsc},
+    time::Duration,
+};
+
+use mcpward_common::tap::{Opened, carrier, terminated};
+use mcpward_os::{
+    ipc::{SessionId, Tapped, ToWorker},
+    lock,
+    process::Process,
+};
+use mcpward_types::{Location, base_name, launchers};
+
+use super::{Agent, net, sessions::Session, stdio_gate::is_text_filter};
+
+#[derive(Default)]
+pub struct Taps {
+    live: Mutex<HashMap<SessionId, Opened>>,
+    pub tls: tls::Libraries,
+}
+
+/// In `cat | server`, the filter's tap has to be dealt with before the server's.
+pub struct Turn {
+    previous: Option<mpsc::Receiver<()>>,
+    _own: mpsc::Sender<()>,
+}
+
+impl Turn {
+    pub fn after(last: &mut Option<mpsc::Receiver<()>>) -> Self {
+        let (own, over) = mpsc::channel();
+        Self { previous: last.replace(over), _own: own }
+    }
+}
+
+impl Taps {
+    pub fn insert(&self, opened: Opened) {
+        lock(&self.live).insert(opened.id, opened);
+    }
+
+    pub fn pid(&self, id: SessionId) -> Option<u32> {
+        lock(&self.live).get(&id).map(|opened| opened.pid)
+    }
+
+    /// Each starts anew with its stream's next message.
+    pub fn end_all(&self, agent: &Agent) {
+        let ids: Vec<_> = lock(&self.live).keys().copied().collect();
+        for id in ids {
+            self.end(agent, id);
+            agent.sessions.remove(id);
+        }
+    }
+
+    pub fn end(&self, agent: &Agent, id: SessionId) {
+        if let Some(opened) = lock(&self.live).remove(&id) {
+            agent.probes.taps.end(&opened);
+            agent.probes.end_channel_tap(opened.stream, id);
+        }
+    }
+}
+
+pub fn describe(agent: &Arc<Agent>, opened: &Opened, turn: Turn) {
+    let tapped = match opened.carrier {
+        carrier::STDIO => stdio(agent, opened, turn),
+        _ => {
+            drop(turn);
+            web(agent, opened)
+        }
+    };
+    tell(agent, opened.id, tapped);
+}
+
+/// `None` ends the tap.
+pub fn tell(agent: &Agent, id: SessionId, tapped: Option<Tapped>) {
+    if tapped.is_none() {
+        agent.taps.end(agent, id);
+    }
+    // It may have ended with the last worker.
+    agent
+        .worker
+        .tell(&ToWorker::Tapped { id, tapped: tapped.filter(|_| agent.taps.pid(id).is_some()) });
+}
+
+fn stdio(agent: &Agent, opened: &Opened, turn: Turn) -> Option<Tapped> {
+    const PATIENCE: Duration = Duration::from_millis(100);
+    let _ = turn.previous.as_ref().map(|previous| previous.recv_timeout(PATIENCE));
+    let reader = Process::open(opened.pid)
+        .ok()
+        .filter(|reader| agent.scope.contains(reader) && reader.is_alive());
+    let stdin = opened.stream.number;
+    let live = reader.as_ref().and_then(|reader| agent.launches.chain(&agent.scope, reader, stdin));
+    let mut chain =
+        live.or_else(|| agent.launches.recorded_chain(&agent.scope, opened.pid, stdin))?;
+    let last = chain.records.last()?;
+    let is_filter = reader.as_ref().is_some_and(is_text_filter)
+        || (!reader.as_ref().is_some_and(Process::is_alive)
+            && launchers::is_text_filter(base_name(last.command())));
+    if is_filter {
+        agent.probes.note_filter(opened.stream, opened.pid);
+        if last.stdout != chain.head().stdout {
+            agent.launches.note_feed(stdin, last.stdout);
+        }
+        return None;
+    }
+    drop(turn);
+    let mut identity = chain.identity();
+    let is_traced = reader
+        .as_ref()
+        .and_then(|reader| reader.status().ok())
+        .is_some_and(|status| status.tracerpid != 0);
+    identity.obstacle = is_traced.then(|| super::tracee::TRACED.into());
+    chain.examine(identity.client_pid);
+    identity.chain = chain.launches();
+    let kin = chain.kin();
+    if let Some(reader) = reader {
+        agent.sessions.insert_tapped(
+            opened.id,
+            Session { reader, client: None, chain, identity: identity.clone() },
+        );
+        // The worker may have lost interest meanwhile.
+        if !lock(&agent.taps.live).contains_key(&opened.id) {
+            agent.sessions.remove(opened.id);
+        }
+    }
+    Some(Tapped::Stdio { identity, kin })
+}
+
+fn web(agent: &Agent, opened: &Opened) -> Option<Tapped> {
+    let process = Process::open(opened.pid).ok().filter(|process| agent.scope.contains(process));
+    let is_relayed = agent.connections.has_caller(opened.pid);
+    let look = || {
+        net::caller(
+            process.as_ref(),
+            opened.pid,
+            opened.uid,
+            &String::from_utf8_lossy(terminated(&opened.name)),
+        )
+    };
+    if opened.carrier == carrier::TLS {
+        let (caller, network) = agent.taps.tls.caller(opened.pid).unwrap_or_else(|| (look(), 0));
+        let direct = process
+            .iter()
+            .filter(|_| is_relayed)
+            .flat_map(|process| tls::connections(agent, process));
+        return Some(Tapped::Tls {
+            caller,
+            network,
+            direct: direct.map(|(_, way)| way).filter(|way| !way.is_relayed).collect(),
+        });
+    }
+    // The relay keeps its connections when the last rule stops enforcing.
+    if is_relayed && net::is_relayed(agent, opened.pid, opened.stream.number) {
+        return None;
+    }
+    Some(Tapped::Tcp { caller: look(), destination: opened.destination.into() })
+}
+
+/// Ends a tapped conversation that a rule denies: the server for stdio, or the TLS connections to
+/// `host`.
+pub fn cut(
+    agent: &Agent,
+    session: Option<&Session>,
+    pid: u32,
+    host: Option<&Location>,
+    reason: String,
+) {
+    let Some(process) = Process::open(pid).ok().filter(|process| agent.scope.contains(process))
+    else {
+        return;
+    };
+    let stderr = process.take(2).ok();
+    let _ =
+        agent.worker.send(&ToWorker::Say(reason), &[], stderr.as_ref().map(AsFd::as_fd).as_slice());
+    match host {
+        Some(host) => tls::connections(agent, &process)
+            .filter(|(_, way)| way.leads_to(host))
+            .for_each(|(socket, _)| rustix::net::connect_unspec(socket).unwrap_or_default()),
+        None => session.into_iter().for_each(|session| session.kill(agent, true, false)),
+    }
+    resume(agent, pid);
+}
+
+/// Lets a process's TLS flow again, which the kernel paused when it began to speak MCP.
+pub fn resume(agent: &Agent, pid: u32) {
+    if agent.probes.taps.resume(pid)
+        && let Ok(process) = Process::open(pid)
+    {
+        tls::connections(agent, &process).for_each(|(socket, _)| drop(net::push(&socket)));
+    }
+}

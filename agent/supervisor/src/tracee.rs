@@ -1,0 +1,280 @@
+//! A process under ptrace: every thread stopped, and one of them able to run syscalls for us.
+//!
+//! ptrace belongs to a thread, so a `Tracee` stays on the one that made it, and that thread must
+//! exit afterwards. That hands any tracee that died back to its parent for reaping.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
+    thread,
+    time::{Duration, Instant},
+};
+
+use mcpward_common::arch::{RegisterSet, Registers, SYSCALL_INSTRUCTION};
+use mcpward_os::{process::Process, sys};
+use nix::{
+    errno::Errno,
+    sys::{
+        ptrace::{self, Options},
+        signal::{SigEvent, SigevNotify, Signal},
+        timer::{Expiration, Timer, TimerSetTimeFlags},
+    },
+    time::ClockId,
+    unistd::{Pid, gettid},
+};
+use procfs::process::MMapPath;
+use rustix::process::{WaitId, WaitIdOptions};
+
+/// The signal that ends an overlong wait. [`sys::interrupt_on`] must have been called for it.
+pub const ALARM: Signal = Signal::SIGALRM;
+pub const TRACED: &str = "it is already traced, by a debugger or strace";
+/// How long a thread gets to stop. Only one in uninterruptible sleep takes more than a moment.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+const SUSPEND_SECCOMP: Options = Options::from_bits_retain(libc::PTRACE_O_SUSPEND_SECCOMP);
+
+enum Stop {
+    /// Stopped by us or by a stop signal.
+    Event,
+    Syscall,
+    /// About to receive this signal.
+    Signal(i32),
+}
+
+fn is_own_thread(tid: i32) -> bool {
+    std::path::Path::new(&format!("/proc/self/task/{tid}")).exists()
+}
+
+pub struct Tracee {
+    /// The thread that runs injected calls comes first.
+    threads: Vec<Pid>,
+    /// What that thread resumes with.
+    resume_with: RegisterSet,
+    /// Its own signal mask, while ours is in place.
+    own_mask: Option<u64>,
+    /// On its way to any syscall the thread takes our SIGCONT, which [`Self::call`] discards.
+    has_our_signal: bool,
+    instruction: u64,
+    options: Options,
+    memory: File,
+    alarm: Timer,
+}
+
+impl Tracee {
+    pub fn seize(process: &Process, thread: u32) -> io::Result<Self> {
+        let alarm = SigevNotify::SigevThreadId {
+            signal: ALARM,
+            thread_id: gettid().as_raw(),
+            si_value: Default::default(),
+        };
+        // Suspending seccomp takes more privilege than tracing does, so it is asked for only if needed.
+        let filtered = process.status()?.seccomp.is_some_and(|mode| mode != 0);
+        let memory = || File::options().read(true).write(true).open(process.path("mem"));
+        let mut tracee = Self {
+            threads: Vec::new(),
+            resume_with: bytemuck::Zeroable::zeroed(),
+            own_mask: None,
+            has_our_signal: false,
+            instruction: 0,
+            options: Options::PTRACE_O_TRACESYSGOOD
+                | if filtered { SUSPEND_SECCOMP } else { Options::empty() },
+            memory: memory()?,
+            alarm: Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(alarm))?,
+        };
+        let first = Pid::from_raw(thread as i32);
+        tracee.stop_thread(process, first)?;
+        // A thread that still runs can start another.
+        let mut tried = vec![thread];
+        while let Some(other) = process.threads().into_iter().find(|tid| !tried.contains(tid)) {
+            tried.push(other);
+            match tracee.stop_thread(process, Pid::from_raw(other as i32)) {
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                result => result?,
+            }
+        }
+        // If it was in `execve`, it has other memory by now.
+        tracee.memory = memory()?;
+        tracee.resume_with = sys::registers(first)?;
+        tracee.instruction = tracee.find_instruction(process)?;
+        Ok(tracee)
+    }
+
+    fn stop_thread(&mut self, process: &Process, thread: Pid) -> io::Result<()> {
+        let start = Instant::now();
+        while let Err(errno) = ptrace::seize(thread, self.options) {
+            let status = process.procfs().and_then(|own| {
+                own.task_from_tid(thread.as_raw())
+                    .and_then(|task| task.status())
+                    .map_err(io::Error::other)
+            });
+            let status = status
+                .ok()
+                .filter(|status| !status.state.starts_with(['Z', 'X']))
+                .ok_or(Errno::ESRCH)?;
+            let ours = is_own_thread(status.tracerpid);
+            match status.tracerpid {
+                // Another of our threads has it, or had it a moment ago.
+                _ if ours && start.elapsed() < STOP_TIMEOUT => {
+                    thread::sleep(Duration::from_micros(200))
+                }
+                0 if ptrace::seize(thread, self.options).is_ok() => break,
+                0 => {
+                    return Err(io::Error::other(format!(
+                        "the kernel refused to trace it ({errno})"
+                    )));
+                }
+                _ => return Err(io::Error::other(TRACED)),
+            }
+        }
+        self.threads.push(thread);
+        ptrace::interrupt(thread)?;
+        while let Stop::Signal(signal) = self.wait(thread)? {
+            // That stop used up the interrupt.
+            ptrace::interrupt(thread)?;
+            sys::deliver(thread, signal)?;
+        }
+        if let Ok(mut registers) = sys::registers(thread)
+            && registers.general.hide_interruption()
+        {
+            sys::set_registers(thread, registers)?;
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self, thread: Pid) -> io::Result<Stop> {
+        let id =
+            || rustix::process::Pid::from_raw(thread.as_raw()).map(WaitId::Pid).ok_or(Errno::ESRCH);
+        self.alarm.set(Expiration::Interval(STOP_TIMEOUT.into()), TimerSetTimeFlags::empty())?;
+        // Without `NOWAIT` this would reap a dead tracee, and lose the status of `exec`'s command.
+        let waited = rustix::process::waitid(
+            id()?,
+            WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+        );
+        self.alarm.set(Expiration::OneShot(Duration::ZERO.into()), TimerSetTimeFlags::empty())?;
+        let status = match waited {
+            Err(rustix::io::Errno::INTR) => {
+                return Err(io::Error::other("one of its threads did not stop"));
+            }
+            result => result?.and_then(|status| status.trapping_signal()).ok_or(Errno::ESRCH)?,
+        };
+        Ok(match status {
+            _ if status >> 8 == libc::PTRACE_EVENT_STOP => Stop::Event,
+            _ if status == libc::SIGTRAP | 0x80 => Stop::Syscall,
+            signal => Stop::Signal(signal),
+        })
+    }
+
+    /// The thread has usually just run a `syscall` instruction. The vDSO always has one.
+    fn find_instruction(&self, process: &Process) -> io::Result<u64> {
+        let last = self.registers().last_instruction();
+        if self.read(last, SYSCALL_INSTRUCTION.len()).is_ok_and(|code| code == SYSCALL_INSTRUCTION)
+        {
+            return Ok(last);
+        }
+        let maps = process.procfs()?.maps().map_err(io::Error::other)?;
+        let vdso = maps.iter().find(|map| map.pathname == MMapPath::Vdso);
+        let (start, end) = vdso.ok_or_else(|| io::Error::other("it has no vDSO"))?.address;
+        let code = self.read(start, (end - start) as usize)?;
+        let offset =
+            code.windows(SYSCALL_INSTRUCTION.len()).position(|bytes| bytes == SYSCALL_INSTRUCTION);
+        Ok(start
+            + offset.ok_or_else(|| io::Error::other("its vDSO has no syscall instruction"))? as u64)
+    }
+
+    pub fn registers(&self) -> &Registers {
+        &self.resume_with.general
+    }
+
+    /// Makes the syscall that the thread was returning from run again.
+    pub fn rewind(&mut self) -> io::Result<()> {
+        self.resume_with.general.rewind();
+        sys::set_registers(self.threads[0], self.resume_with)
+    }
+
+    pub fn read(&self, address: u64, length: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        self.memory.read_exact_at(&mut bytes, address)?;
+        Ok(bytes)
+    }
+
+    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        self.memory.write_all_at(bytes, address)
+    }
+
+    /// Ends the stop that a gate began. The threads stay in our hands, and none sees the SIGCONT.
+    pub fn end_stop(&mut self, process: &Process) -> io::Result<()> {
+        self.take_over(!(1 << (libc::SIGCONT - 1)))?;
+        sys::signal_thread(process.pid(), self.threads[0], Signal::SIGCONT)?;
+        self.has_our_signal = true;
+        Ok(())
+    }
+
+    /// Keeps signal handlers from running on our registers.
+    fn take_over(&mut self, mask: u64) -> io::Result<()> {
+        // From here on, a process that lost its tracer would run wild. The kernel kills it instead.
+        ptrace::setoptions(self.threads[0], self.options | Options::PTRACE_O_EXITKILL)?;
+        let old = sys::swap_signal_mask(self.threads[0], mask)?;
+        self.own_mask.get_or_insert(old);
+        Ok(())
+    }
+
+    /// Runs a syscall inside the process.
+    pub fn call(&mut self, number: libc::c_long, arguments: &[u64]) -> io::Result<u64> {
+        if self.own_mask.is_none() {
+            self.take_over(u64::MAX)?;
+        }
+        let thread = self.threads[0];
+        let mut registers = self.resume_with;
+        registers.general.prepare(self.instruction, number as u64, arguments);
+        sys::set_registers(thread, registers)?;
+        // One stop on the way in, and one on the way out.
+        for _ in 0..2 {
+            self.run_to_syscall_stop(thread)?;
+        }
+        if std::mem::take(&mut self.has_our_signal) {
+            sys::swap_signal_mask(thread, u64::MAX)?;
+        }
+        match sys::registers(thread)?.general.result() {
+            error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
+            result => Ok(result as u64),
+        }
+    }
+
+    fn run_to_syscall_stop(&mut self, thread: Pid) -> io::Result<()> {
+        const MAX_OTHER_STOPS: usize = 64;
+        let mut pending = None;
+        for _ in 0..MAX_OTHER_STOPS {
+            ptrace::syscall(thread, pending.take())?;
+            match self.wait(thread)? {
+                Stop::Syscall => return Ok(()),
+                Stop::Event | Stop::Signal(libc::SIGCONT) => {}
+                // It cannot be blocked. The stop takes effect when we let go.
+                Stop::Signal(libc::SIGSTOP) => pending = Some(Signal::SIGSTOP),
+                Stop::Signal(signal) => {
+                    return Err(io::Error::other(format!(
+                        "a call made inside it raised signal {signal}"
+                    )));
+                }
+            }
+        }
+        Err(io::Error::other("something keeps stopping it"))
+    }
+}
+
+impl Drop for Tracee {
+    /// Each step fails only if the thread has died.
+    fn drop(&mut self) {
+        if self.has_our_signal {
+            let _ = self.call(libc::SYS_getpid, &[]);
+        }
+        if let (Some(mask), Some(&thread)) = (self.own_mask, self.threads.first()) {
+            let _ = sys::set_registers(thread, self.resume_with);
+            let _ = sys::swap_signal_mask(thread, mask);
+        }
+        // Detaching sends each thread through the kernel's signal code, which restarts the syscall
+        // that it was in.
+        for &thread in self.threads.iter().rev() {
+            let _ = ptrace::detach(thread, None);
+        }
+    }
+}

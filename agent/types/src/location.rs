@@ -1,0 +1,116 @@
+//! URLs, such that all spellings of one are equal.
+
+use std::{fmt, net::IpAddr};
+
+use url::{Host, Url};
+
+/// Loopback in all its spellings, and the unspecified address, which Linux sends there.
+pub const LOCAL: &str = "localhost";
+
+/// A URL without its credentials and query.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct Location {
+    pub tls: bool,
+    /// A lower-case name without a trailing dot, or an address without brackets.
+    pub host: String,
+    pub port: u16,
+    pub path: String,
+}
+
+pub fn default_port(tls: bool) -> u16 {
+    if tls { 443 } else { 80 }
+}
+
+pub fn host_text(text: &str) -> Option<String> {
+    let address = |ip: IpAddr| match ip.to_canonical() {
+        ip if ip.is_unspecified() => "127.0.0.1".into(),
+        ip => ip.to_string(),
+    };
+    if let Ok(ip) = text.parse() {
+        return Some(address(ip));
+    }
+    Some(match Host::parse(text.trim_end_matches('.')).ok()? {
+        Host::Domain(name) => name,
+        Host::Ipv4(ip) => address(ip.into()),
+        Host::Ipv6(ip) => address(ip.into()),
+    })
+}
+
+pub fn host_key(host: &str) -> &str {
+    let may_be_loopback = host.starts_with("127.") || host == "::1";
+    if may_be_loopback && host.parse::<IpAddr>().is_ok() { LOCAL } else { host }
+}
+
+/// The path as the most lenient server reads it.
+pub fn path_key(path: &str) -> String {
+    let decoded = percent_encoding::percent_decode_str(path).decode_utf8_lossy().to_lowercase();
+    let mut segments = Vec::new();
+    // Java's servers drop `;parameters` from each segment.
+    for segment in decoded.split(['/', '\\']).filter_map(|segment| segment.split(';').next()) {
+        match segment {
+            "" | "." => {}
+            ".." => drop(segments.pop()),
+            _ => segments.push(segment),
+        }
+    }
+    segments.join("/")
+}
+
+impl Location {
+    pub fn new(tls: bool, host: &str, port: Option<u16>, path: &str) -> Option<Self> {
+        Some(Self {
+            tls,
+            host: host_text(host)?,
+            port: port.unwrap_or(default_port(tls)),
+            path: path.to_owned(),
+        })
+    }
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let url =
+            Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let location = url.and_then(|url| {
+            Self::new(url.scheme() == "https", url.host_str()?, url.port(), url.path())
+        });
+        location.ok_or_else(|| "this is not a URL that starts with http:// or https://".into())
+    }
+
+    /// Whether the host stands for an address by itself, with no name service involved.
+    pub fn is_literal(&self) -> bool {
+        self.host == LOCAL || self.host.parse::<IpAddr>().is_ok()
+    }
+
+    pub fn has_host(&self, other: &str) -> bool {
+        host_key(&self.host) == host_key(other)
+    }
+
+    /// Equal for all spellings of one URL.
+    pub fn key(&self) -> String {
+        format!("{} {} {} {}", self.tls, host_key(&self.host), self.port, path_key(&self.path))
+    }
+
+    /// The host, and the port unless it is the default.
+    pub fn authority(&self) -> String {
+        let host =
+            if self.host.contains(':') { format!("[{}]", self.host) } else { self.host.clone() };
+        if self.port == default_port(self.tls) { host } else { format!("{host}:{}", self.port) }
+    }
+
+    /// Where a link in a response from here leads, with its query.
+    pub fn follow(&self, link: &str) -> Option<(Self, String)> {
+        let url = Url::parse(&self.to_string()).ok()?.join(link).ok()?;
+        Some((Self::parse(url.as_str()).ok()?, url.query().unwrap_or_default().to_owned()))
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            formatter,
+            "{}://{}{}",
+            if self.tls { "https" } else { "http" },
+            self.authority(),
+            self.path
+        )
+    }
+}

@@ -1,0 +1,205 @@
+//! A held call's wait for a person.
+
+use std::{
+    ffi::CString,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Result, bail};
+use http::header::CONTENT_TYPE;
+use mcpward_engine::{
+    identity::{Identity, Launch, Origin},
+    mcp::{Consent, Hold},
+    policy::Policy,
+};
+use mcpward_os::{lock, process::origin::group_words};
+use nix::unistd::{User, getgrouplist};
+use rusqlite::Connection;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::hub::Hub;
+use crate::{
+    store,
+    store::{approvals, approvals::Stored},
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const PROGRESS_EVERY: Duration = Duration::from_secs(1);
+const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(5);
+const WEBHOOK_TRIES: u32 = 3;
+
+type Opener = Box<dyn Fn() -> Result<Connection> + Send + Sync>;
+
+pub struct Desk {
+    database: Mutex<Option<Connection>>,
+    open: Opener,
+    /// The kernel said who the callers are, and they cannot reach the database.
+    knows_users: bool,
+}
+
+impl Desk {
+    /// For the worker, which can open nothing later.
+    pub fn guarded(database: Connection) -> Self {
+        Self {
+            database: Mutex::new(Some(database)),
+            open: Box::new(|| bail!("the database is closed")),
+            knows_users: true,
+        }
+    }
+
+    pub fn on_demand(open: impl Fn() -> Result<Connection> + Send + Sync + 'static) -> Self {
+        Self { database: Mutex::default(), open: Box::new(open), knows_users: false }
+    }
+
+    pub fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+        let mut slot = lock(&self.database);
+        let database = slot.take().map_or_else(&self.open, Ok)?;
+        work(slot.insert(database))
+    }
+
+    /// See [`approvals::ask`].
+    pub fn ask(&self, hold: &Hold, policy: &Policy) -> (Consent, Option<Stored>) {
+        let uid = hold.uid.filter(|_| self.knows_users);
+        self.with(|database| approvals::ask(database, hold, uid, policy.approvals().expires))
+            .unwrap_or_else(|error| {
+                (Consent::Unobtainable(format!("nobody can be asked: {error:#}")), None)
+            })
+    }
+}
+
+/// Whether this user, who is not root, may answer for others.
+pub fn may_approve(policy: &Policy, uid: u32) -> bool {
+    let user = User::from_uid(uid.into()).ok().flatten();
+    let groups = user
+        .as_ref()
+        .and_then(|user| getgrouplist(&CString::new(&*user.name).ok()?, user.gid).ok());
+    policy.may_approve(Identity {
+        caller: Some(Launch { uid, user: user.map(|user| user.name), ..Launch::default() }),
+        origin: Origin {
+            groups: group_words(groups.into_iter().flatten().map(u32::from)),
+            ..Origin::default()
+        },
+        ..Identity::default()
+    })
+}
+
+pub enum Step {
+    /// A line for the client.
+    Progress(String),
+    Decided(Consent),
+    Cancelled,
+}
+
+pub struct Wait {
+    hub: Arc<Hub>,
+    pub hold: Arc<Hold>,
+    /// Ends the wait early, as if its time were up.
+    pub patience: CancellationToken,
+    approval: Option<String>,
+    ends: Instant,
+    next_progress: Instant,
+    steps: u32,
+}
+
+impl Wait {
+    pub fn new(hub: Arc<Hub>, hold: Hold) -> Self {
+        let now = Instant::now();
+        Self {
+            ends: now + hub.policy().approvals().timeout,
+            hub,
+            hold: hold.into(),
+            patience: CancellationToken::new(),
+            approval: None,
+            next_progress: now,
+            steps: 0,
+        }
+    }
+
+    pub async fn next(&mut self) -> Step {
+        loop {
+            let (hub, hold, known) = (self.hub.clone(), self.hold.clone(), self.approval.clone());
+            let approval = match tokio::task::spawn_blocking(move || look(&hub, &hold, known))
+                .await
+                .ok()
+                .flatten()
+            {
+                None => return Step::Cancelled,
+                Some(Consent::Awaited { approval }) => self.approval.insert(approval),
+                Some(consent) => return Step::Decided(consent),
+            };
+            let now = Instant::now();
+            if now >= self.ends || self.patience.is_cancelled() {
+                return Step::Decided(Consent::Awaited { approval: approval.clone() });
+            } else if now >= self.next_progress {
+                (self.next_progress, self.steps) = (now + PROGRESS_EVERY, self.steps + 1);
+                if let Some(line) = self.hold.progress(self.steps, approval) {
+                    return Step::Progress(line);
+                }
+            }
+            self.patience.run_until_cancelled(sleep(LOOK_EVERY.min(self.ends - now))).await;
+        }
+    }
+}
+
+/// `None` if the client has cancelled the call.
+fn look(hub: &Hub, hold: &Hold, known: Option<String>) -> Option<Consent> {
+    if hold.is_cancelled() {
+        let _ = hub.desk.with(|database| approvals::cancel(database, &known.unwrap_or_default()));
+        return None;
+    }
+    let is_pending =
+        |id: &String| hub.desk.with(|database| approvals::is_pending(database, id)).unwrap_or(true);
+    if let Some(approval) = known.filter(is_pending) {
+        return Some(Consent::Awaited { approval });
+    }
+    let policy = hub.policy();
+    let (consent, made) = hub.desk.ask(hold, &policy);
+    if let Some(made) = made {
+        hub.events.extend([made.event(&hub.events.shared)].into_iter());
+        tracing::info!("a call of {:?} waits for `mcpward approve {}`", hold.tool, made.id);
+        policy.approvals().webhook.clone().map(|url| tokio::spawn(announce(url, made)));
+    }
+    Some(consent)
+}
+
+/// The arguments stay on the host, and `text`, which a chat renders, has only our own words.
+pub async fn announce(url: String, approval: Stored) {
+    let Stored { id, request, .. } = &approval;
+    let body = json!({
+        "event": "approval_requested",
+        "text": format!("A tool call waits for a person. See `mcpward approvals`, then `mcpward approve {id}` or `mcpward deny {id}`."),
+        "id": id,
+        "host": rustix::system::uname().nodename().to_string_lossy(),
+        "tool": request.tool,
+        "server": request.server,
+        "caller": request.caller,
+        "why": request.why,
+        "expires": humantime::format_rfc3339_seconds(store::time(approval.expires)).to_string(),
+    });
+    for attempt in 1..=WEBHOOK_TRIES {
+        let post = async {
+            let client = reqwest::Client::builder()
+                .redirect(reqwest::redirect::Policy::none())
+                .timeout(WEBHOOK_TIMEOUT)
+                .build()?;
+            client
+                .post(&url)
+                .header(CONTENT_TYPE, "application/json")
+                .body(body.to_string())
+                .send()
+                .await?
+                .error_for_status()
+        };
+        match post.await {
+            Ok(_) => return,
+            Err(error) if attempt == WEBHOOK_TRIES => tracing::warn!(
+                "the webhook did not take the approval {id}: {}",
+                error.without_url()
+            ),
+            Err(_) => sleep(Duration::from_secs(attempt.into())).await,
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! What the worker gives up before it reads any traffic.
+
+use anyhow::{Result, ensure};
+use landlock::{
+    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus,
+    path_beneath_rules,
+};
+use mcpward_os::sys::Credentials;
+use nix::unistd::User;
+use rustix::process::DumpableBehavior;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+/// The id of `nobody`, for a host that has no such name.
+const OVERFLOW_ID: u32 = 65534;
+
+pub fn drop_privilege() -> Result<()> {
+    // The terminal's signals are for the supervisor, which stops us in good order.
+    mcpward_os::process::detach(c"mcpward-worker")?;
+    let account = ["mcpward", "nobody"]
+        .into_iter()
+        .find_map(|name| User::from_name(name).ok()?.filter(|user| !user.uid.is_root()));
+    let (uid, gid) =
+        account.map_or((OVERFLOW_ID.into(), OVERFLOW_ID.into()), |user| (user.uid, user.gid));
+    Credentials { uid, gid, groups: Vec::new() }.assume()?;
+    // A change of user keeps the capabilities of a process that was not root.
+    let none = rustix::thread::CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    rustix::thread::set_no_new_privs(true)?;
+    // Other processes of the same account must not read the traffic out of our memory.
+    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+/// What a worker has no use for, and an intruder in it would.
+const FORBIDDEN: &[libc::c_long] = &[
+    libc::SYS_execve,
+    libc::SYS_execveat,
+    libc::SYS_ptrace,
+    libc::SYS_process_vm_readv,
+    libc::SYS_process_vm_writev,
+    libc::SYS_pidfd_getfd,
+    libc::SYS_kill,
+    libc::SYS_tkill,
+    libc::SYS_rt_sigqueueinfo,
+    libc::SYS_rt_tgsigqueueinfo,
+    libc::SYS_pidfd_send_signal,
+    libc::SYS_unshare,
+    libc::SYS_setns,
+    libc::SYS_mount,
+    libc::SYS_umount2,
+    libc::SYS_fsopen,
+    libc::SYS_open_tree,
+    libc::SYS_pivot_root,
+    libc::SYS_chroot,
+    libc::SYS_init_module,
+    libc::SYS_finit_module,
+    libc::SYS_kexec_load,
+    libc::SYS_perf_event_open,
+    libc::SYS_userfaultfd,
+    libc::SYS_io_uring_setup,
+    libc::SYS_keyctl,
+    libc::SYS_add_key,
+    libc::SYS_request_key,
+    libc::SYS_open_by_handle_at,
+    libc::SYS_personality,
+    libc::SYS_splice,
+    libc::SYS_vmsplice,
+];
+/// For names, certificates, users and the processes that it watches.
+const READABLE: [&str; 9] =
+    ["/etc", "/usr", "/lib", "/lib64", "/nix/store", "/proc", "/run", "/sys", "/dev/urandom"];
+
+/// Call this before any thread starts. Returns the means that the kernel has.
+pub fn confine() -> Vec<String> {
+    let means = [("landlock", restrict_files()), ("seccomp", filter_calls())];
+    let name = |(name, outcome): (&str, Result<()>)| {
+        outcome
+            .inspect_err(|error| tracing::debug!("the worker runs without {name}: {error}"))
+            .ok()
+            .map(|()| name.into())
+    };
+    means.into_iter().filter_map(name).collect()
+}
+
+/// The files that it has open stay as they are.
+fn restrict_files() -> Result<()> {
+    let named = ["SSL_CERT_FILE", "SSL_CERT_DIR"]
+        .iter()
+        .filter_map(std::env::var_os)
+        .flat_map(|paths| std::env::split_paths(&paths).collect::<Vec<_>>());
+    let readable = READABLE.map(Into::into).into_iter().chain(named);
+    let ruleset = Ruleset::default().handle_access(AccessFs::from_all(ABI::V3))?.create()?;
+    let status = ruleset
+        .add_rules(path_beneath_rules(readable, AccessFs::ReadFile | AccessFs::ReadDir))?
+        .restrict_self()?;
+    ensure!(status.ruleset != RulesetStatus::NotEnforced, "the kernel lacks it");
+    Ok(())
+}
+
+fn filter_calls() -> Result<()> {
+    const BPF_OBJ_GET_INFO_BY_FD: u64 = 15;
+    let unless = |index, allowed: &[u64]| {
+        let differs =
+            |&value| SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, value);
+        anyhow::Ok(vec![SeccompRule::new(allowed.iter().map(differs).collect::<Result<_, _>>()?)?])
+    };
+    let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK]
+        .map(|family| family as u64);
+    let new_user = libc::CLONE_NEWUSER as u64;
+    let is_new_user = SeccompCondition::new(
+        0,
+        SeccompCmpArgLen::Dword,
+        SeccompCmpOp::MaskedEq(new_user),
+        new_user,
+    )?;
+    let partly = [
+        (libc::SYS_bpf, unless(0, &[BPF_OBJ_GET_INFO_BY_FD])?),
+        (libc::SYS_socket, unless(0, &families)?),
+        (libc::SYS_tgkill, unless(0, &[std::process::id().into()])?),
+        (libc::SYS_clone, vec![SeccompRule::new(vec![is_new_user])?]),
+    ];
+    // The flags of `clone3` are out of a filter's sight. With ENOSYS, the C library uses `clone`.
+    let wholly = FORBIDDEN.iter().chain(&[libc::SYS_clone3]).map(|&call| (call, Vec::new()));
+    let (rules, refusal) =
+        (wholly.chain(partly).collect(), SeccompAction::Errno(libc::ENOSYS as u32));
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::Allow,
+        refusal,
+        std::env::consts::ARCH.try_into()?,
+    )?;
+    Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs, net::TcpListener, process::Command};
+
+    use rustix::{
+        io::Errno,
+        net::{AddressFamily, SocketType, socket},
+        process::{getppid, test_kill_process},
+    };
+
+    const FOLDER: &str = "CONFINED_FOLDER";
+
+    /// It runs itself again, since there is no way back.
+    #[test]
+    fn a_confined_process_reaches_no_program_process_or_file() {
+        let Some(folder) = env::var_os(FOLDER) else {
+            let folder = tempfile::tempdir().unwrap();
+            fs::write(folder.path().join("private"), "").unwrap();
+            let output = Command::new(env::current_exe().unwrap())
+                .arg("a_confined_process")
+                .env(FOLDER, folder.path())
+                .output()
+                .unwrap();
+            let shown = String::from_utf8_lossy(&output.stdout);
+            return assert!(shown.contains("ok. 1 passed"), "{shown}");
+        };
+        let has_landlock = super::confine().contains(&"landlock".into());
+        let error = Command::new("/bin/true").status().unwrap_err();
+        assert_eq!(Errno::from_io_error(&error), Some(Errno::NOSYS));
+        assert_eq!(test_kill_process(getppid().unwrap()), Err(Errno::NOSYS));
+        assert_eq!(socket(AddressFamily::PACKET, SocketType::RAW, None).err(), Some(Errno::NOSYS));
+        let private = std::path::Path::new(&folder).join("private");
+        assert_eq!(
+            [fs::read(&private).is_err(), fs::write(&private, "").is_err()],
+            [has_landlock; 2]
+        );
+
+        std::thread::spawn(|| TcpListener::bind("127.0.0.1:0").unwrap()).join().unwrap();
+        fs::read("/etc/passwd").unwrap();
+    }
+}

@@ -1,0 +1,57 @@
+//! Appends to the event file.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    sync::{Arc, Mutex},
+};
+
+use mcpward_os::lock;
+use rustix::event::{PollFd, PollFlags};
+
+use super::outlet::{Sink, Undelivered};
+
+pub struct Appender {
+    pub file: File,
+    /// What it is to go on with.
+    pub next: Arc<Mutex<Option<File>>>,
+    /// A failed write left half a line.
+    pub is_torn: bool,
+}
+
+impl Sink for Appender {
+    /// One `write` for whole lines, so that agents can share a file.
+    fn deliver(&mut self, lines: &str) -> Result<(), Undelivered> {
+        if let Some(next) = lock(&self.next).take() {
+            (self.file, self.is_torn) = (next, false);
+        }
+        let mut done = 0;
+        while done < lines.len() {
+            let rest = if done == 0 && self.is_torn { b"\n" } else { &lines.as_bytes()[done..] };
+            match self.file.write(rest) {
+                Ok(count) if done == 0 && self.is_torn => self.is_torn = count == 0,
+                Ok(count) => done += count,
+                // Whoever shares our stdout may have made it non-blocking.
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                    ) =>
+                {
+                    let _ =
+                        rustix::event::poll(&mut [PollFd::new(&self.file, PollFlags::OUT)], None);
+                }
+                Err(error) => {
+                    let whole =
+                        memchr::memrchr(b'\n', &lines.as_bytes()[..done]).map_or(0, |end| end + 1);
+                    self.is_torn |= whole < done;
+                    return Err(Undelivered {
+                        from: whole,
+                        why: format!("cannot write events: {error}"),
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+}

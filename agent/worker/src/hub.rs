@@ -1,0 +1,200 @@
+//! What every relay shares: the policy in force, the audit trail, and the word to stop.
+
+use std::{
+    sync::{Arc, Mutex, Once},
+    thread,
+    time::{Duration, SystemTime},
+};
+
+use mcpward_engine::{
+    fleet::Appeals,
+    identity::{Identity, Server},
+    mcp::Session,
+    policy::{Options, Policy, Source},
+};
+use mcpward_os::lock;
+use tokio::sync::watch;
+
+use super::{approvals::Desk, wrappers::Admitted};
+use crate::{events::Events, resolvers::Resolver, settings};
+
+const GRANTS_EVERY: Duration = Duration::from_millis(200);
+/// How long a stopping agent lets its relays deliver what they have.
+const DRAIN: Duration = Duration::from_secs(5);
+
+pub struct Hub {
+    pub events: Arc<Events>,
+    pub desk: Desk,
+    pub admitted: Admitted,
+    resolver: Option<Arc<Resolver>>,
+    options: Options,
+    written: Mutex<Written>,
+    grants: Once,
+    orders: watch::Sender<Orders>,
+}
+
+/// What the policy is compiled from.
+#[derive(Clone, Default)]
+struct Written {
+    local: Vec<Source>,
+    fleet: Vec<Source>,
+    appeals: Option<Arc<Appeals>>,
+    is_lifted: bool,
+}
+
+/// Each relay holds a receiver of these for as long as it runs.
+#[derive(Clone)]
+pub struct Orders {
+    pub policy: Arc<Policy>,
+    pub stop: bool,
+}
+
+impl Hub {
+    pub fn new(
+        policy: Arc<Policy>,
+        local: Vec<Source>,
+        options: Options,
+        events: Arc<Events>,
+        desk: Desk,
+        resolver: Option<Arc<Resolver>>,
+    ) -> Arc<Self> {
+        settings::warn(&options);
+        let orders = watch::Sender::new(Orders { policy, stop: false });
+        let hub = Arc::new(Self {
+            events,
+            desk,
+            admitted: Admitted::default(),
+            resolver,
+            options,
+            written: Mutex::new(Written { local, ..Written::default() }),
+            grants: Once::new(),
+            orders,
+        });
+        hub.end_grants_on_time();
+        hub
+    }
+
+    fn end_grants_on_time(self: &Arc<Self>) {
+        if self.policy().next_expiry().is_none() {
+            return;
+        }
+        let hub = self.clone();
+        self.grants.call_once(|| {
+            thread::spawn(move || {
+                loop {
+                    thread::sleep(GRANTS_EVERY);
+                    hub.orders.send_if_modified(|orders| {
+                        let now = SystemTime::now();
+                        let is_due =
+                            orders.policy.next_expiry().is_some_and(|expiry| expiry <= now);
+                        if is_due {
+                            orders.policy = orders.policy.as_of(now).into();
+                            hub.events.set_policy(orders.policy.clone());
+                        }
+                        is_due
+                    });
+                }
+            });
+        });
+    }
+
+    /// The resolver, if this policy has callers' roles looked up.
+    pub fn resolver(&self, policy: &Policy) -> Option<&Arc<Resolver>> {
+        self.resolver.as_ref().filter(|_| policy.resolves())
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.orders.borrow().policy.clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Orders> {
+        self.orders.subscribe()
+    }
+
+    pub fn server(&self, identity: Identity) -> Server {
+        Server::new(uuid::Uuid::new_v4().to_string(), identity)
+    }
+
+    pub fn session(&self, identity: Identity) -> Session {
+        Session::new(self.server(identity), self.events.shared.clone())
+    }
+
+    /// Puts a changed policy in force and calls `spread`, or returns why the last good one stays.
+    pub fn reload(
+        self: &Arc<Self>,
+        sources: Result<Vec<Source>, String>,
+        spread: impl FnOnce(),
+    ) -> Option<String> {
+        let reloaded = sources.and_then(|local| self.rewrite(|written| written.local = local));
+        match &reloaded {
+            Ok(()) => {
+                spread();
+                tracing::info!("the policy was reloaded");
+            }
+            Err(error) => tracing::error!("{error}; the last good policy stays in force"),
+        }
+        reloaded.err()
+    }
+
+    /// Puts the fleet's files in force beside the host's own, or says why not.
+    pub fn adopt(self: &Arc<Self>, fleet: Vec<Source>, appeals: Appeals) -> Result<(), String> {
+        self.rewrite(|written| (written.fleet, written.appeals) = (fleet, Some(appeals.into())))
+    }
+
+    /// Returns whether that is news.
+    pub fn lift(self: &Arc<Self>, is_lifted: bool) -> bool {
+        self.is_lifted() != is_lifted
+            && self.rewrite(|written| written.is_lifted = is_lifted).is_ok()
+    }
+
+    pub fn announce_lift(&self, is_lifted: bool) {
+        let words = match is_lifted {
+            true => "enforcement is lifted, until `mcpward lift --undo`",
+            false => "enforcement is back, after a lift",
+        };
+        tracing::warn!("{words}");
+        self.events.gap("lift", words.into(), 0);
+    }
+
+    pub fn is_lifted(&self) -> bool {
+        lock(&self.written).is_lifted
+    }
+
+    /// The same on any host that has the same files in force.
+    pub fn digest(&self) -> String {
+        let written = lock(&self.written);
+        let texts = written
+            .fleet
+            .iter()
+            .chain(&written.local)
+            .map(|source| mcpward_engine::fleet::digest(&source.text));
+        mcpward_engine::fleet::digest(texts.collect::<String>())[..12].into()
+    }
+
+    fn rewrite(self: &Arc<Self>, change: impl FnOnce(&mut Written)) -> Result<(), String> {
+        let mut written = lock(&self.written);
+        let mut next = written.clone();
+        change(&mut next);
+        let options = Options {
+            appeals: next.appeals.clone(),
+            observe: self.options.observe || next.is_lifted,
+            ..self.options.clone()
+        };
+        // The fleet's come first, since the first binding that fits a caller counts.
+        let policy = Arc::new(
+            crate::settings::compile(&[&next.fleet[..], &next.local].concat(), &options)
+                .map_err(|error| error.0)?,
+        );
+        *written = next;
+        self.events.set_policy(policy.clone());
+        self.orders.send_modify(|orders| orders.policy = policy);
+        self.end_grants_on_time();
+        Ok(())
+    }
+
+    /// Returns once every relay has delivered what it has.
+    pub async fn stop(&self) {
+        self.orders.send_modify(|orders| orders.stop = true);
+        let _ = tokio::time::timeout(DRAIN, self.orders.closed()).await;
+    }
+}

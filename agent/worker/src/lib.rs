@@ -1,0 +1,34 @@
+//! The part that reads traffic, without privilege. [`main`] runs it as the supervisor's child. `proxy` and
+//! `gateway` use its relays, [`stdio::Relay`] and [`http::Conduit`], round a [`hub::Hub`] of their own.
+
+pub mod approvals;
+mod claim;
+mod confinement;
+pub mod control;
+pub mod events;
+pub mod fleet;
+mod gauges;
+pub mod http;
+pub mod hub;
+mod known_servers;
+pub mod listener;
+mod metrics;
+mod relayed;
+pub mod resolvers;
+mod service;
+pub mod settings;
+mod spliced;
+mod start;
+mod stderr;
+pub mod stdio;
+pub mod store;
+mod taps;
+mod wrappers;
+
+use self::service::Worker;
+pub use self::service::main;
+
+/// Judging a longer message would hold up the other sessions on its thread.
+const HEAVY_BYTES: usize = 4 << 20;
+/// Dropping it flushes the events, and then tells the fleet of them.
+pub type Recording = (events::Trail, Option<fleet::Following>);

@@ -1,0 +1,152 @@
+//! The connections that the network gates handed over.
+
+use std::{
+    collections::HashMap,
+    io,
+    net::SocketAddr,
+    os::fd::OwnedFd,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use mcpward_engine::{identity::Identity, web::Location};
+use mcpward_os::{
+    ipc::{Favour, SessionId, ToSupervisor},
+    lock,
+};
+use tokio::{
+    net::TcpStream,
+    sync::{OnceCell, oneshot},
+};
+
+use super::{
+    Worker,
+    http::{self, Conduit, Link},
+    stderr::Stderr,
+};
+
+/// The supervisor's own time limits on a favour add up to less.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// The bytes and the descriptor that came with an answer.
+type Goods = (Vec<u8>, Option<OwnedFd>);
+
+/// The favours that await the supervisor.
+#[derive(Default)]
+pub struct Requests {
+    waiting: Mutex<HashMap<u64, oneshot::Sender<Result<Goods, String>>>>,
+    next: AtomicU64,
+}
+
+impl Requests {
+    pub fn granted(&self, id: u64, goods: Result<Goods, String>) {
+        let _ = lock(&self.waiting).remove(&id).map(|asker| asker.send(goods));
+    }
+}
+
+pub struct Relayed {
+    worker: Arc<Worker>,
+    id: SessionId,
+    /// The cookie of the caller's network namespace.
+    pub network: u64,
+    stderr: Mutex<Option<OwnedFd>>,
+    learned: OnceCell<()>,
+}
+
+pub fn locate(destination: SocketAddr) -> Location {
+    Location {
+        tls: false,
+        host: destination.ip().to_string(),
+        port: destination.port(),
+        path: String::new(),
+    }
+}
+
+pub struct Arrival {
+    pub id: SessionId,
+    pub caller: Identity,
+    pub network: u64,
+    pub destination: SocketAddr,
+    pub client: Option<OwnedFd>,
+    pub server: Option<OwnedFd>,
+    pub stderr: Option<OwnedFd>,
+}
+
+impl Arrival {
+    pub fn start(self, worker: &Arc<Worker>, first: &[u8]) -> io::Result<()> {
+        let Self { id, network, server, .. } = self;
+        let link = Link::Kernel(Relayed {
+            worker: worker.clone(),
+            id,
+            network,
+            stderr: Mutex::new(self.stderr),
+            // Nothing was withheld if the connect gate sent it here.
+            learned: OnceCell::new_with(first.is_empty().then_some(())),
+        });
+        let client =
+            self.client.ok_or_else(|| io::Error::other("the worker is out of descriptors"))?;
+        let (conduit, first) = (
+            Conduit::new(worker.web.clone(), link, self.caller, locate(self.destination)),
+            first.into(),
+        );
+        worker.web.spawn(client.into(), |client| async {
+            let server =
+                server.map(|server| http::tune(TcpStream::from_std(server.into())?)).transpose()?;
+            http::front::serve(conduit, http::tune(client)?, server, first).await
+        });
+        Ok(())
+    }
+}
+
+impl Relayed {
+    pub async fn request(&self, favour: Favour) -> io::Result<Goods> {
+        let requests = &self.worker.requests;
+        let (id, (asker, answer)) =
+            (requests.next.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        lock(&requests.waiting).insert(id, asker);
+        self.worker.supervisor.tell(&ToSupervisor::Request { id, connection: self.id, favour });
+        let answer = tokio::time::timeout(PATIENCE, answer).await;
+        lock(&requests.waiting).remove(&id);
+        answer?.map_err(io::Error::other)?.map_err(io::Error::other)
+    }
+
+    /// Its destination serves MCP. Returns once the connect gate knows, since the first-send gate
+    /// sees less.
+    pub async fn learn(&self) {
+        let ask = async || drop(Box::pin(self.request(Favour::Learn)).await);
+        self.learned.get_or_init(ask).await;
+    }
+
+    /// A connection rule denies its destination.
+    pub fn note_denial(&self) {
+        self.worker.supervisor.tell(&ToSupervisor::Denied { connection: self.id });
+    }
+
+    pub fn kill_caller(&self) {
+        self.worker.supervisor.tell(&ToSupervisor::Kill {
+            session: self.id,
+            server: false,
+            client: true,
+            is_denial: false,
+        });
+    }
+
+    pub async fn say(&self, line: &str) {
+        let stderr = lock(&self.stderr).take();
+        Stderr::new(stderr).line(line).await;
+    }
+
+    /// Whoever reads the caller's stderr should not have to wait for this connection.
+    pub fn release_stderr(&self) {
+        lock(&self.stderr).take();
+    }
+}
+
+impl Drop for Relayed {
+    fn drop(&mut self) {
+        self.worker.supervisor.tell(&ToSupervisor::Closed { session: self.id });
+    }
+}

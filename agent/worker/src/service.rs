@@ -1,0 +1,356 @@
+//! The worker's main loop, and its answers to the supervisor.
+
+use std::{
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    path::Path,
+    sync::{
+        Arc, Condvar, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
+    thread,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result};
+use mcpward_engine::{
+    Recognition,
+    identity::{Server, launchers::RUNNERS},
+    mcp::{Session, sniff},
+    policy::Source,
+    web::{HostPattern, Remote},
+};
+use mcpward_os::{
+    Invalid, ipc,
+    ipc::{Answer, GapCause, Gates, Packet, Question, Sender, ToSupervisor, ToWorker},
+    lock,
+};
+
+use crate::{
+    control::Status, http, hub::Hub, known_servers::KnownServers, relayed, spliced, start,
+    stderr::Stderr, stdio::News, taps,
+};
+
+/// How long a new policy waits to be announced, if the supervisor does not say that the kernel has it.
+const GATES_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Worker {
+    pub hub: Arc<Hub>,
+    pub supervisor: Arc<Sender<ToSupervisor>>,
+    /// The serials of the last [`Gates`] that were sent, and of the last that the kernel has.
+    pub published: AtomicU64,
+    pub gated: (Mutex<u64>, Condvar),
+    pub known: Mutex<KnownServers>,
+    pub sessions: spliced::Sessions,
+    pub web: Arc<http::Web>,
+    pub requests: relayed::Requests,
+    pub taps: taps::Taps,
+    pub status: Mutex<Status>,
+    pub spool: Option<Arc<crate::store::spool::Spool>>,
+    pub fleet: Option<Arc<crate::fleet::Joined>>,
+}
+
+pub fn main(state: &Path) -> Result<()> {
+    let (supervisor, mut receiver) =
+        ipc::split(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))?;
+    let supervisor = Arc::new(supervisor);
+    let (worker, recording) = match start::start(state, supervisor.clone(), receiver.receive()?) {
+        Ok(started) => started,
+        Err(error) => {
+            let failure = if error.is::<Invalid>() {
+                ToSupervisor::InvalidPolicy
+            } else {
+                ToSupervisor::Failed
+            };
+            return Ok(supervisor.send(&failure(format!("{error:#}")), &[], &[])?);
+        }
+    };
+
+    // A large policy takes a while to compile, and held processes must not wait for that.
+    let (reload, changes) = mpsc::channel();
+    let reloading = worker.clone();
+    thread::Builder::new().name("policy".into()).spawn(move || reloading.follow(changes))?;
+
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .thread_name("relay")
+        .on_thread_park(mcpward_os::sys::release_memory)
+        .enable_all()
+        .build()?;
+    let entered = runtime.enter();
+    loop {
+        mcpward_os::sys::release_memory();
+        let Ok(Packet { message, bytes, mut descriptors }) = receiver.receive() else {
+            worker.hub.events.gap(
+                "supervisor",
+                "the supervisor died, so nothing is judged or recorded until the next one starts"
+                    .into(),
+                1,
+            );
+            break;
+        };
+        match message {
+            ToWorker::Stop | ToWorker::Start(_) => break,
+            ToWorker::Gated { serial } => {
+                let mut gated = lock(&worker.gated.0);
+                *gated = serial.max(*gated);
+                worker.gated.1.notify_all();
+            }
+            ToWorker::EventFile => {
+                *lock(&recording.0.next_file) = descriptors.pop().map(Into::into)
+            }
+            change @ (ToWorker::Policy { .. } | ToWorker::Lift(_)) => reload.send(change)?,
+            ToWorker::Ask { id, question } => {
+                drop(tokio::spawn(worker.clone().answer(id, question, bytes, descriptors.pop())))
+            }
+            ToWorker::Session { id, identity, kin, tap, open, is_resumed } => {
+                let (splice, worker) =
+                    (spliced::Splice { id, identity, kin, tap, open, is_resumed }, worker.clone());
+                tokio::spawn(async move {
+                    if let Err(error) = splice.relay(worker.clone(), descriptors).await {
+                        worker.hub.events.gap(
+                            "worker",
+                            format!("a session was cut, because it could not be relayed: {error}"),
+                            1,
+                        );
+                    }
+                });
+            }
+            ToWorker::Ring => {
+                let ring = descriptors.pop().context("the worker is out of descriptors")?;
+                taps::Taps::start(&worker, ring).context("cannot read the taps' ring")?;
+            }
+            ToWorker::Tapped { id, tapped } => worker.taps.describe(id, tapped),
+            ToWorker::Greeting { caller, network, host, is_tapped } => {
+                http::tapped::greeted(&worker.web, caller, network, host, is_tapped)
+            }
+            ToWorker::Say(line) => {
+                tokio::spawn(async move { Stderr::new(descriptors.pop()).line(&line).await });
+            }
+            ToWorker::Connection { id, caller, network, destination, has_server } => {
+                let mut descriptors = descriptors.into_iter();
+                let client = descriptors.next();
+                let server = has_server.then(|| descriptors.next()).flatten();
+                let arrival = relayed::Arrival {
+                    id,
+                    caller,
+                    network,
+                    destination,
+                    client,
+                    server,
+                    stderr: descriptors.next(),
+                };
+                if let Err(error) = arrival.start(&worker, &bytes) {
+                    worker.hub.events.gap(
+                        "worker",
+                        format!("a connection was cut, because it could not be relayed: {error}"),
+                        1,
+                    );
+                }
+            }
+            ToWorker::Granted { id, error } => {
+                worker.requests.granted(id, error.map_or(Ok((bytes, descriptors.pop())), Err))
+            }
+            ToWorker::Identity { session, identity } => {
+                worker.sessions.tell(session, News::Identity(identity.into()))
+            }
+            ToWorker::ReaderWantsMore { session } => {
+                worker.sessions.tell(session, News::ReaderWantsMore)
+            }
+            ToWorker::Gap { cause, description, count } => {
+                let cause = match cause {
+                    GapCause::Kernel => "kernel",
+                    GapCause::Supervisor => "supervisor",
+                    GapCause::Worker => "worker",
+                };
+                worker.hub.events.gap(cause, description, count)
+            }
+        }
+    }
+    drop(entered);
+    worker.taps.stop();
+    runtime.block_on(worker.hub.stop());
+    worker.web.close();
+    runtime.shutdown_background();
+    Ok(())
+}
+
+impl Worker {
+    fn follow(&self, changes: mpsc::Receiver<ToWorker>) {
+        let mut newest = 0;
+        for change in changes {
+            match change {
+                // One that is repeated for a new worker can come after a newer one.
+                ToWorker::Policy { serial, sources } if serial >= newest => {
+                    newest = serial;
+                    self.reload(serial, sources);
+                }
+                ToWorker::Lift(is_lifted) => _ = self.lift(is_lifted),
+                _ => {}
+            }
+        }
+    }
+
+    /// Returns whether that is news.
+    pub fn lift(&self, is_lifted: bool) -> bool {
+        let is_news = self.hub.lift(is_lifted);
+        if is_news {
+            // An emergency does not wait for a supervisor that may hang.
+            if is_lifted {
+                _ = self.publish_gates()
+            } else {
+                _ = self.spread()
+            }
+            self.hub.announce_lift(is_lifted);
+        }
+        is_news
+    }
+
+    fn reload(&self, serial: u64, sources: Result<Vec<Source>, String>) {
+        let files = sources.iter().flatten().map(|source| source.path.clone()).collect();
+        let error = self.hub.reload(sources, || {
+            self.supervisor.tell(&ToSupervisor::Accepted { serial });
+            self.spread();
+        });
+        let mut status = lock(&self.status);
+        if error.is_none() {
+            status.policy_files = files;
+        }
+        status.policy_error = error;
+    }
+
+    pub fn status(&self, viewer: Option<u32>) -> Status {
+        let mode = if self.hub.policy().enforces() { "enforcing" } else { "observing" }.into();
+        let status = lock(&self.status).clone();
+        // The error quotes the file.
+        let shown = |error| {
+            if viewer.is_some() {
+                "the files have an error, so the last good policy is in force".into()
+            } else {
+                error
+            }
+        };
+        Status {
+            mode,
+            is_lifted: self.hub.is_lifted(),
+            spooled_events: self.spool.as_ref().map_or(0, |spool| spool.waiting(None)),
+            fleet: self.fleet.as_ref().map(|fleet| fleet.standing()),
+            policy_error: status.policy_error.map(shown),
+            ..status
+        }
+    }
+
+    /// It has answered MCP.
+    pub fn learn(&self, server: &Server) {
+        if lock(&self.known).learn(server) {
+            self.publish_gates();
+        }
+    }
+
+    /// Waits until the kernel has the policy, since until then a tapped session passes unjudged.
+    /// Returns whether it does.
+    pub fn spread(&self) -> bool {
+        let (serial, (gated, changed)) = (self.publish_gates(), &self.gated);
+        let waited =
+            changed.wait_timeout_while(lock(gated), GATES_PATIENCE, |gated| *gated < serial);
+        waited.is_ok_and(|(_, wait)| !wait.timed_out())
+    }
+
+    /// Returns their serial.
+    pub fn publish_gates(&self) -> u64 {
+        // Held throughout, so that an older state cannot overtake a newer one.
+        let known = lock(&self.known);
+        let (serial, policy) = (self.published.fetch_add(1, Relaxed) + 1, self.hub.policy());
+        let watch = policy.watch();
+        let suspected = RUNNERS
+            .into_iter()
+            .map(String::from)
+            .chain(known.names())
+            .filter(|_| watch.known_servers)
+            .collect();
+        let discovered = self.web.discovered.hosts(&policy);
+        self.supervisor.tell(&ToSupervisor::Gates(Gates {
+            enforcing: policy.enforces(),
+            fails_open: policy.fails_open(),
+            serial,
+            fingerprint: policy.fingerprint(),
+            denied: watch.denied.clone(),
+            secret_variables: crate::resolvers::secret_variables(&policy)
+                .iter()
+                .map(|&name| name.into())
+                .collect(),
+            has_discovered: !discovered.is_empty(),
+            listed: watch.listed.clone(),
+            hosts: watch
+                .hosts
+                .iter()
+                .flat_map(HostPattern::spellings)
+                .map(String::from)
+                .chain(discovered)
+                .collect(),
+            every_host: watch.every_host,
+            suspected,
+            digests: watch.digests,
+        }));
+        serial
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        id: u64,
+        question: Question,
+        bytes: Vec<u8>,
+        stderr: Option<OwnedFd>,
+    ) {
+        let (policy, now) = (self.hub.policy(), SystemTime::now());
+        let (mut session, verdict);
+        match question {
+            Question::Sniff => {
+                return self
+                    .supervisor
+                    .tell(&ToSupervisor::Answer { id, answer: Answer::Sniffed(sniff(&bytes)) });
+            }
+            Question::Launch { identity, has_channel } => {
+                let launch = identity.chain.last().filter(|_| has_channel);
+                let known = launch
+                    .map_or(Recognition::Unknown, |launch| lock(&self.known).recognise(launch));
+                session = self.hub.session(identity);
+                verdict = session.judge_launch(&policy, known, now);
+            }
+            Question::Running { identity } => {
+                let known = identity
+                    .chain
+                    .iter()
+                    .any(|launch| lock(&self.known).recognise(launch) != Recognition::Unknown);
+                session = self.hub.session(identity);
+                // Its whole chain is there, so no exception can come to match later.
+                verdict = session.judge_launch(
+                    &policy,
+                    if known { Recognition::Answered } else { Recognition::Unknown },
+                    now,
+                );
+                if known {
+                    session.sighted(now);
+                }
+            }
+            Question::Unreachable { identity, address, why } => {
+                let remote = address.map(|address| Remote::opaque(relayed::locate(address)));
+                let server = remote
+                    .into_iter()
+                    .fold(self.hub.server(identity), |server, remote| server.at(remote));
+                session = Session::new(server, self.hub.events.shared.clone());
+                verdict = session.judge_unreachable(&policy, &why, now);
+            }
+        }
+        self.hub.events.extend(session.take_events());
+        let mut answer = Answer::Release;
+        if let Some(end) = verdict.end {
+            Stderr::new(stderr).line(&end.reason).await;
+            answer = Answer::Kill;
+        }
+        self.supervisor.tell(&ToSupervisor::Answer { id, answer });
+    }
+}

@@ -1,0 +1,154 @@
+//! The sessions that the supervisor spliced.
+
+use std::{
+    collections::HashMap,
+    io,
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex},
+};
+
+use mcpward_engine::{
+    identity::{Identity, Server},
+    mcp::End,
+};
+use mcpward_os::{
+    ipc::{Kin, SessionId, ToSupervisor},
+    lock,
+};
+use tokio::sync::mpsc;
+
+use super::{
+    Worker,
+    stdio::{Ends, Keeper, News, Relay},
+    wrappers::Openings,
+};
+
+#[derive(Default)]
+pub struct Sessions {
+    inboxes: Mutex<HashMap<SessionId, mpsc::UnboundedSender<News>>>,
+    openings: Mutex<Openings>,
+    /// For a session behind wrappers, that of the outermost, which records the conversation.
+    recorders: Mutex<HashMap<SessionId, SessionId>>,
+}
+
+impl Sessions {
+    pub fn tell(&self, id: SessionId, news: News) {
+        let _ = lock(&self.inboxes).get(&id).map(|inbox| inbox.send(news));
+    }
+
+    pub fn count(&self) -> usize {
+        lock(&self.inboxes).len()
+    }
+
+    fn recorder(&self, id: SessionId) -> SessionId {
+        lock(&self.recorders).get(&id).copied().unwrap_or(id)
+    }
+
+    pub fn tell_recorder(&self, id: SessionId, news: News) {
+        self.tell(self.recorder(id), news);
+    }
+}
+
+pub struct Splice {
+    pub id: SessionId,
+    pub identity: Identity,
+    pub kin: Kin,
+    /// The tap that watched the channel until now.
+    pub tap: Option<SessionId>,
+    pub open: [bool; 4],
+    pub is_resumed: bool,
+}
+
+impl Splice {
+    pub async fn relay(self, worker: Arc<Worker>, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+        let Self { id, identity, kin, tap, open, is_resumed } = self;
+        let (inbox, news) = mpsc::unbounded_channel();
+        lock(&worker.sessions.inboxes).insert(id, inbox);
+        let keeper = Spliced { worker: worker.clone(), id, kin };
+        let mut descriptors = descriptors.into_iter();
+        let mut next = || {
+            descriptors.next().ok_or_else(|| io::Error::other("the worker is out of descriptors"))
+        };
+        let (journal, mut end) = (next()?, |side: usize| open[side].then(&mut next).transpose());
+        let ends = Ends {
+            from_client: end(0)?,
+            to_client: end(1)?,
+            to_server: end(2)?,
+            from_server: end(3)?,
+            stderr: next().ok(),
+        };
+        let handover =
+            tap.and_then(|tap| tokio::task::block_in_place(|| worker.taps.hand_over(tap)));
+        let mut relay =
+            Relay::new(worker.hub.clone(), worker.hub.session(identity), ends, keeper, news)?;
+        handover.into_iter().for_each(|handover| relay.take_over(handover));
+        if let doubtful @ 1.. = relay.keep_journal(journal, is_resumed).await? {
+            worker.hub.events.gap(
+                "worker",
+                "messages were in doubt after a restart. Whoever waited on one got an error".into(),
+                doubtful,
+            );
+        }
+        relay.run().await;
+        Ok(())
+    }
+}
+
+struct Spliced {
+    worker: Arc<Worker>,
+    id: SessionId,
+    kin: Kin,
+}
+
+impl Keeper for Spliced {
+    fn kill(&mut self, end: &End) {
+        self.worker.supervisor.tell(&ToSupervisor::Kill {
+            session: self.id,
+            server: end.server,
+            client: end.client,
+            is_denial: end.is_denial,
+        });
+    }
+
+    fn narrowed(&mut self, open: [bool; 4]) {
+        self.worker.supervisor.tell(&ToSupervisor::Narrowed { session: self.id, open });
+    }
+
+    fn identify(&mut self) {
+        self.worker.supervisor.tell(&ToSupervisor::Identify { session: self.id });
+    }
+
+    fn watch_reader(&mut self) {
+        self.worker.supervisor.tell(&ToSupervisor::WatchReader { session: self.id });
+    }
+
+    fn proven(&mut self, server: &Server) {
+        lock(&self.worker.sessions.openings).remove(self.id);
+        self.worker.learn(server);
+    }
+
+    fn outer_session(&mut self, line: &[u8], own: &Identity) -> Option<Identity> {
+        let sessions = &self.worker.sessions;
+        let (outer, identity) = lock(&sessions.openings).find_outer(line, &self.kin, own)?;
+        let recorder = sessions.recorder(outer);
+        lock(&sessions.recorders).insert(self.id, recorder);
+        Some(identity)
+    }
+
+    fn identified(&mut self, own: &Identity) {
+        self.worker.sessions.tell_recorder(self.id, News::Inner(own.clone().into()));
+    }
+
+    fn opening(&mut self, line: &[u8], server: &Server) {
+        lock(&self.worker.sessions.openings).insert(self.id, line, &self.kin, server.identity());
+    }
+}
+
+impl Drop for Spliced {
+    fn drop(&mut self) {
+        lock(&self.worker.sessions.inboxes).remove(&self.id);
+        lock(&self.worker.sessions.openings).remove(self.id);
+        lock(&self.worker.sessions.recorders).remove(&self.id);
+        self.worker.supervisor.tell(&ToSupervisor::Closed { session: self.id });
+    }
+}

@@ -1,0 +1,198 @@
+//! From the supervisor's first message to a worker with its policy in force.
+
+use std::{
+    fs::File,
+    path::Path,
+    sync::{Arc, Mutex},
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use mcpward_os::{
+    ipc,
+    ipc::{Packet, Sender, Start, ToSupervisor, ToWorker},
+    lock,
+    sys::Mapping,
+};
+use rusqlite::Connection;
+use serde_json::Value;
+
+use super::{
+    Worker, approvals, confinement, gauges::Gauges, http, hub::Hub, known_servers::KnownServers,
+};
+use crate::{
+    Recording, control,
+    control::{Request, Status},
+    events::{Keeping, Trail},
+    fleet,
+    fleet::Need,
+    metrics,
+    resolvers::Resolver,
+    settings, store,
+};
+
+pub fn start(
+    state: &Path,
+    supervisor: Arc<Sender<ToSupervisor>>,
+    start: Packet<ToWorker>,
+) -> Result<(Arc<Worker>, Recording)> {
+    let mut descriptors = start.descriptors.into_iter();
+    let (ToWorker::Start(start), [Some(events), Some(known), Some(ledger)]) =
+        (start.message, std::array::from_fn(|_| descriptors.next()))
+    else {
+        bail!("the supervisor did not begin with the start")
+    };
+    let Start {
+        version,
+        observe,
+        is_lifted,
+        records_content,
+        policy: sources,
+        scope,
+        is_daemon,
+        fleet,
+        spool_key,
+        has_metrics,
+        restarts,
+    } = *start;
+    ensure!(version == ipc::VERSION, "the supervisor speaks another version of the protocol");
+    // `SSL_CERT_FILE` may be readable by root alone, as the database is.
+    let trust = http::Trust::load()?;
+    let (writing, reading, desk) =
+        ([store::open(state)?, store::open(state)?], store::open(state)?, store::open(state)?);
+    let resolver = Resolver::from_environment()?;
+    let member = fleet.map(|settings| fleet::Member::open(settings, state)).transpose()?;
+    confinement::drop_privilege().context("the worker cannot give up its privilege")?;
+
+    let status = Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        pid: std::os::unix::process::parent_id(),
+        worker_pid: std::process::id(),
+        started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        scope,
+        mode: String::new(),
+        policy_files: sources.iter().map(|source| source.path.clone()).collect(),
+        policy_error: None,
+        records_content,
+        fleet: None,
+        is_lifted,
+        worker_restarts: restarts,
+        spooled_events: 0,
+        confinement: confinement::confine(),
+    };
+    let options = settings::options(observe)?;
+    let policy = Arc::new(crate::settings::compile(&sources, &options)?);
+    let trail = Trail::start(
+        File::from(events),
+        Some(writing),
+        Keeping {
+            policy: policy.clone(),
+            records_content,
+            is_daemon,
+            spool_key,
+            ledger: Some(Mapping::new(ledger, 0..size_of::<u64>())?),
+        },
+    )?;
+    let known =
+        KnownServers::load(File::from(known)).context("cannot read the file of known servers")?;
+    let hub = Hub::new(
+        policy,
+        sources,
+        options,
+        trail.events.clone(),
+        approvals::Desk::guarded(desk),
+        resolver.map(Resolver::start).transpose()?,
+    );
+    // The last worker may have hung before it could say so.
+    if hub.lift(is_lifted) {
+        hub.announce_lift(true);
+    }
+    let worker = Arc::new(Worker {
+        fleet: member
+            .map(|member| {
+                member.join(
+                    &hub,
+                    if restarts > 0 {
+                        Need::Haste
+                    } else if is_daemon {
+                        Need::Answer
+                    } else {
+                        Need::Policy
+                    },
+                )
+            })
+            .transpose()?,
+        web: http::Web::new(hub.clone(), trust),
+        hub,
+        requests: Default::default(),
+        supervisor,
+        published: Default::default(),
+        gated: Default::default(),
+        known: Mutex::new(known),
+        sessions: Default::default(),
+        taps: Default::default(),
+        status: Mutex::new(status),
+        spool: trail.spool.clone(),
+    });
+    worker.web.discovered.recall(&store::query::sightings(&reading, None)?);
+    worker.publish_gates();
+    let (asked, spreading, reading) =
+        (worker.clone(), worker.clone(), Arc::new(Mutex::new(reading)));
+    let gauges = Gauges { worker: worker.clone(), reading: reading.clone() };
+    has_metrics
+        .then(|| descriptors.next())
+        .flatten()
+        .map(|listener| metrics::serve(listener.into(), gauges.into()))
+        .transpose()?;
+    let following = worker
+        .fleet
+        .clone()
+        .map(|fleet| fleet.follow(move || _ = spreading.spread()))
+        .transpose()?;
+    let answer = move |request: &Request, viewer| answer(&asked, &reading, request, viewer);
+    descriptors.next().map(|listener| control::serve(listener.into(), answer)).transpose()?;
+    Ok((worker, (trail, following)))
+}
+
+/// For the control socket. `viewer` is absent for root.
+fn answer(
+    worker: &Worker,
+    reading: &Mutex<Connection>,
+    request: &Request,
+    viewer: Option<u32>,
+) -> Result<Value> {
+    let is_bystander = |&uid: &u32| !approvals::may_approve(&worker.hub.policy(), uid);
+    match request {
+        Request::Query(query) => query.answer(&lock(reading), viewer),
+        Request::Status => Ok(serde_json::to_value(worker.status(viewer))?),
+        Request::Lift | Request::UndoLift if viewer.is_some() => {
+            bail!("only root may lift enforcement")
+        }
+        Request::Lift => {
+            worker.lift(true);
+            Ok(Value::Null)
+        }
+        Request::UndoLift => {
+            let was_lifted = worker.lift(false);
+            // The supervisor's word of it may be under way, or `lift` may have disarmed the probes.
+            ensure!(worker.spread(), "the supervisor does not answer");
+            Ok(was_lifted.into())
+        }
+        Request::Approvals { all } => Ok(serde_json::to_value(store::approvals::list(
+            &lock(reading),
+            viewer.filter(is_bystander),
+            *all,
+        )?)?),
+        Request::Settle { .. } if viewer.as_ref().is_some_and(is_bystander) => {
+            bail!(
+                "only root, and those whom the policy lists under `approvals.approvers`, may answer"
+            )
+        }
+        Request::Settle { id, approves } => {
+            let settle = |database: &mut _| {
+                store::approvals::settle(database, id, *approves, viewer.unwrap_or(0))
+            };
+            Ok(serde_json::to_value(worker.hub.desk.with(settle)?)?)
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Has the engine judge one line of a relay, and carries out what it says.
+
+use std::{
+    future::poll_fn,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use mcpward_engine::mcp::{Forward, Frame, Peer, Verdict};
+use tokio::time::{Instant, timeout};
+
+use super::{Keeper, Phase, Probation, Relay};
+use crate::{HEAVY_BYTES, resolvers::Resolver};
+
+/// After a kill, the client's requests still get the reason for this long. An SDK follows a refused
+/// `server/discover` with `initialize`.
+const LINGER: Duration = Duration::from_secs(2);
+/// How long a killed server gets to close its stdout.
+const DYING: Duration = Duration::from_secs(1);
+/// A denied reader that neither answers nor waits for input is taken for a filter after this long.
+const MAX_PROBATION: Duration = Duration::from_secs(30);
+
+impl<K: Keeper> Relay<K> {
+    pub(super) async fn judge(&mut self, from: Peer, frame: Frame) {
+        // The tap may have lost the end of that line, and then this is the next.
+        if std::mem::take(&mut self.is_mid_line[from as usize]) && !frame.is_whole() {
+            let onward =
+                if from == Peer::Client { &mut self.to_server } else { &mut self.to_client };
+            return onward.push(frame.bytes().clone());
+        }
+        if self.phase == Phase::Opening && from == Peer::Client {
+            self.phase = Phase::Judging;
+            self.kinship.outer = self.keeper.outer_session(frame.bytes(), &self.kinship.own);
+            self.identify();
+        }
+        if from == Peer::Client {
+            self.prepare_caller(&frame).await;
+        }
+        let (was_proven, began) = (self.session.is_proven(), std::time::Instant::now());
+        let mut judge = || self.session.judge(&self.policy, from, &frame, SystemTime::now());
+        let mut verdict = if frame.bytes().len() > HEAVY_BYTES {
+            tokio::task::block_in_place(judge)
+        } else {
+            judge()
+        };
+        self.hub.events.metrics.judging.observe(began.elapsed().as_secs_f64());
+        if !was_proven && self.session.is_proven() {
+            self.keeper.proven(self.session.server());
+        }
+        if let Some(hold) = verdict.hold.take() {
+            self.holds.add(self.hub.clone(), *hold, frame.clone());
+            self.changes += 1;
+        }
+        let onward = match std::mem::take(&mut verdict.forward) {
+            Forward::Original => frame.bytes().clone(),
+            Forward::Replaced(line) => line.into(),
+            Forward::Nothing => Bytes::new(),
+            Forward::Divert => {
+                self.stderr.write(frame.bytes().clone()).await;
+                Bytes::new()
+            }
+            Forward::Later => {
+                let now = Instant::now();
+                self.probation =
+                    Some(Probation { frame, ends: now + MAX_PROBATION, next_watch: now });
+                Bytes::new()
+            }
+        };
+        match from {
+            Peer::Client => {
+                let may_wrap = self.kinship.outer.is_none()
+                    && (!self.has_opened || !self.kinship.inner.chain.is_empty());
+                if may_wrap && self.policy.has_call_rules() && !onward.is_empty() {
+                    self.hub.admitted.add(&onward, self.kinship.own.pid);
+                }
+                self.note_opening(&onward);
+                self.to_server.push(onward);
+            }
+            Peer::Server => self.to_client.push(onward),
+        }
+        self.deliver(verdict).await;
+    }
+
+    async fn prepare_caller(&mut self, frame: &Frame) {
+        if let Some(resolver) = self.hub.resolver(&self.policy) {
+            let resolved =
+                resolver.resolve(Resolver::key(&self.policy, self.session.server())).await;
+            self.session.resolve(resolved);
+        }
+        let outer = self.kinship.outer.as_ref().filter(|_| self.policy.has_call_rules());
+        let was_admitted = outer.is_some_and(|outer| {
+            self.hub.admitted.take(frame.bytes(), outer.pid, self.kinship.own.pid)
+        });
+        self.session.follow_wrapper(was_admitted);
+    }
+
+    fn note_opening(&mut self, line: &[u8]) {
+        if !self.has_opened && !line.is_empty() {
+            self.has_opened = true;
+            self.keeper.opening(line, self.session.server());
+        }
+    }
+
+    /// Sends the engine's own lines, and then carries out its sentence.
+    pub(super) async fn deliver(&mut self, verdict: Verdict) {
+        self.note_opening(&verdict.to_server);
+        self.to_server.push_reply(verdict.to_server.into());
+        self.to_client.push_reply(verdict.to_client.into());
+        if let Some(end) = verdict.end {
+            self.record();
+            self.stderr.line(&end.reason).await;
+            // Before the client hears of it, so that it cannot find the server still alive.
+            self.keeper.kill(&end);
+            if end.server {
+                let _ = timeout(DYING, self.await_server_exit()).await;
+                self.phase = Phase::Lingering(Instant::now() + LINGER);
+                self.to_server.close();
+            }
+            self.to_client.flush();
+        }
+    }
+
+    async fn await_server_exit(&mut self) {
+        while !self.from_server.framer.is_done() {
+            poll_fn(|context| self.from_server.poll_fill(context)).await;
+            while self.from_server.next_frame().is_some() {}
+        }
+    }
+
+    pub(super) fn record(&mut self) {
+        let is_inner = self.kinship.outer.is_some();
+        self.hub.events.extend(
+            self.session
+                .take_events()
+                .filter(|event| !is_inner || (event.is_enforcement() && !event.is_call())),
+        );
+    }
+}
