@@ -80,3 +80,18 @@ fn a_repeated_turn_trips_the_breaker() {
     );
     assert_eq!(scene.ran().len(), 3);
 }
+
+#[test]
+fn a_header_of_mcp_does_not_turn_the_rules_off() {
+    let scene = Scene::new(ROLES);
+    let model = scene.listen("python model_server.py");
+    let gateway = scene.gateway(&format!("--upstream {}", model.url("/v1/chat/completions")));
+    let turn =
+        json!({"model": "m", "messages": [{"role": "user", "content": r#"["remove_file"]"#}]});
+    let post = curl(&gateway.url("/v1/chat/completions"), &turn.to_string());
+    // The last request shows that the first ones taught the gateway nothing.
+    for header in ["-H mcp-session-id:a", "-H mcp-method:ping", ""] {
+        let reply = scene.run(&format!("{post} -H 'authorization: Bearer k' {header}")).success();
+        assert!(reply.contains("TOOL_ACCESS_FORBIDDEN"), "{header}: {reply}");
+    }
+}

@@ -26,6 +26,20 @@ pub fn is_endpoint(url: &Location) -> bool {
     ["completions", "responses", "v1/messages"].iter().any(|end| key.ends_with(end))
 }
 
+/// Whether a server of MCP would act on this body, whatever the request's headers say.
+pub fn holds_mcp(body: &[u8]) -> bool {
+    crate::web::is_mcp(&http::HeaderMap::new(), body, false)
+}
+
+/// Whether a body is MCP, and has nothing that a model would answer.
+pub fn is_only_mcp(body: &[u8]) -> bool {
+    type Members = std::collections::HashMap<String, serde::de::IgnoredAny>;
+    let is_of_mcp = |key: &String| ["jsonrpc", "id", "method", "params"].contains(&key.as_str());
+    holds_mcp(body)
+        && serde_json::from_slice::<Members>(body)
+            .is_ok_and(|members| members.keys().all(is_of_mcp))
+}
+
 /// What the agent gets in place of the model's reply. It holds no part of that.
 #[derive(Debug)]
 pub struct Denial {

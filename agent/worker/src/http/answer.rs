@@ -122,7 +122,10 @@ impl Exchange {
         headers: &HeaderMap,
     ) {
         let (conduit, conversations) = (&self.conduit, &self.conduit.web.conversations);
-        if status.is_success() && !self.call.is_known {
+        // Whatever one client sends to a model, the others' requests there are still turns.
+        let is_a_model =
+            || conduit.is_gateway() && mcpward_engine::model::is_endpoint(&self.call.place.url);
+        if status.is_success() && !self.call.is_known && !is_a_model() {
             conversations.learn(conduit, self.call.place.key.clone());
         }
         match (self.headers.get(SESSION_ID), headers.get(SESSION_ID)) {

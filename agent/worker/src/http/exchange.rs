@@ -117,6 +117,9 @@ async fn handle(conduit: Arc<Conduit>, head: Parts, mut body: Incoming) -> Respo
     };
     let decoded = start.decoded(headers).await;
     let shown = decoded.as_deref().unwrap_or(&start.bytes);
+    if model::is_turn(&conduit, &head, &call) && !mcpward_engine::model::is_only_mcp(shown) {
+        return Box::pin(model::serve(conduit, head, start.into_body(), call)).await;
+    }
     let Some(conversation) = conduit.conversation(&head, &mut call, shown, decoded.is_err()) else {
         return Box::pin(pass(conduit, head, start.into_body(), call)).await;
     };

@@ -80,9 +80,14 @@ pub async fn serve(conduit: Arc<Conduit>, head: Parts, body: Body, call: Call) -
         .get("x-session-id")
         .map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
     let decoded = Start::whole(request.clone(), conduit.claim()).decoded(&head.headers).await;
-    if let Err(denial) =
-        admit(&conversation, session, decoded.unwrap_or_else(|_| request.clone())).await
-    {
+    let decoded = decoded.unwrap_or_else(|_| request.clone());
+    if model::holds_mcp(&decoded) {
+        return failure(
+            StatusCode::BAD_REQUEST,
+            "the request is both a model's turn and a message of MCP",
+        );
+    }
+    if let Err(denial) = admit(&conversation, session, decoded).await {
         return deny(denial);
     }
     match conduit.send(Request::from_parts(head, bodies::whole(request)), true).await {
