@@ -28,7 +28,8 @@ pub fn start_hub(
     let hub =
         Hub::new(policy, sources.to_vec(), options, trail.events.clone(), desk(state), resolver);
     let join = |settings| {
-        fleet::Member::open(settings, &state.folder()?)?
+        fleet::Newcomer::new(settings)?
+            .open(store::open(&state.folder()?)?)?
             .join(&hub, fleet::Need::Policy)?
             .follow(|| ())
     };

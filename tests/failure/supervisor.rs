@@ -189,3 +189,44 @@ fn files_that_another_user_could_have_written_are_refused() {
     daemon.agent.await_stderr("policy is not root's");
     assert_enforced(&scene, &mut scene.start(&daemon.cgroup.enter("./native")).initialized(), 1);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn root_never_reads_what_the_worker_wrote() {
+    let scene = Scene::new(DENY_REMOVE);
+    // The first run leaves a database in the state folder itself, as a release without a worker does.
+    let mut earlier = scene.start(&proxy("./native")).initialized();
+    assert_enforced(&scene, &mut earlier, 1);
+    earlier.finish();
+    let trace = "strace -ff -qq -o trace -e trace=openat,setresuid";
+    scene.run(&format!("{trace} {}", exec("true"))).success();
+
+    let traces = std::fs::read_dir(scene.path("")).unwrap().flatten().map(|entry| entry.path());
+    let traces = traces.filter(|path| path.file_stem().is_some_and(|stem| stem == "trace"));
+    let opened: Vec<_> = traces
+        .map(|path| std::fs::read_to_string(path).unwrap())
+        .filter_map(|trace| Some(trace.split_once("state.db\", O_RDWR")?.0.contains("setresuid(")))
+        .collect();
+    assert_eq!(opened, [true]);
+    assert!(scene.run("mcpward servers --state-dir state").success().contains("native"));
+    let stranger =
+        scene.run("setpriv --reuid=65534 --regid=65534 --clear-groups cat state/state.db");
+    stranger.assert_failed(1, "Permission denied");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_supervisor_keeps_only_the_capabilities_that_it_uses() {
+    use rustix::thread::CapabilitySet;
+
+    let scene = Scene::new(DENY_REMOVE);
+    let daemon = Daemon::start(&scene, "--policy policy");
+    let status =
+        procfs::process::Process::new(daemon.agent.pid() as i32).unwrap().status().unwrap();
+    let unused = CapabilitySet::SYS_MODULE | CapabilitySet::SYS_RAWIO | CapabilitySet::MKNOD;
+    assert_eq!((status.capprm | status.capbnd.unwrap()) & unused.bits(), 0);
+
+    // A command that runs as root is not the supervisor, and keeps all of them.
+    let shown = "grep CapEff /proc/self/status";
+    assert_eq!(scene.run(&exec(shown)).success(), scene.run(shown).success());
+}

@@ -337,3 +337,20 @@ fn the_ca_is_installed_rotated_and_removed() {
     ca("uninstall");
     assert_eq!(scene.run("find image -type f").success(), "");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_certificate_is_short_lived_and_on_record() {
+    let scene = scene("{inspect: [localhost]}");
+    let server = scene.listen("node odd_server.js tls");
+    let shown =
+        format!("openssl s_client -servername localhost -connect 127.0.0.1:{}", server.port);
+    scene.write("leaf.pem", &scene.run(&exec(&shown)).stdout);
+    let lasts =
+        |seconds| scene.run(&format!("openssl x509 -in leaf.pem -checkend {seconds}")).status == 0;
+    assert!(lasts(60) && !lasts(3600));
+    let record: serde_json::Value =
+        serde_json::from_str(&scene.read("state/certificates.jsonl")).unwrap();
+    assert_eq!(record["host"], "localhost");
+    assert_eq!(record["destination"], format!("127.0.0.1:{}", server.port));
+}

@@ -3,6 +3,7 @@
 //! `unsafe` is in [`sys`].
 
 pub mod control_socket;
+pub mod database_folder;
 pub mod event_file;
 pub mod ipc;
 pub mod journal;

@@ -21,6 +21,8 @@ const STICKY: u32 = 0o1000;
 /// Checks `path`, all that leads to it, and what is directly in it. What does not exist yet is passed over.
 pub fn check(path: &Path) -> Result<(), Invalid> {
     let inside = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    // The database is the worker's, and root takes no order from it.
+    let inside = inside.filter(|path| !crate::database_folder::is_link(path));
     [path.to_owned()].into_iter().chain(inside).try_for_each(|path| {
         let flaw = std::path::absolute(&path).and_then(|whole| flaw(&whole, 0)).map_err(|error| Invalid(format!("{}: {error}", path.display())))?;
         flaw.map_or(Ok(()), |(place, what, cure)| {

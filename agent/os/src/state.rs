@@ -12,7 +12,8 @@ use mcpward_types::FleetSettings;
 
 use crate::{event_file::EventFile, ownership};
 
-pub const DATABASE_FILE: &str = "state.db";
+/// For what other users' processes must reach. It is emptied at boot.
+pub const RUN_FOLDER: &str = "/run/mcpward";
 pub const SYSTEM_FOLDER: &str = "/var/lib/mcpward";
 pub const EVENTS_FILE: &str = "events.jsonl";
 /// While it exists, the agents of `run` and `exec` in this folder only observe.
@@ -115,4 +116,14 @@ fn default_folder() -> Option<PathBuf> {
     let configured =
         env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     Some(configured.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("mcpward"))
+}
+
+/// Makes a folder below [`RUN_FOLDER`] that anyone may pass through and only root may list, whatever the umask.
+pub fn make_public_folder(path: &Path) -> std::io::Result<()> {
+    let mut missing: Vec<_> = path.ancestors().take_while(|folder| !folder.exists()).collect();
+    while let Some(folder) = missing.pop() {
+        DirBuilder::new().recursive(true).create(folder)?;
+        std::fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o711))?;
+    }
+    Ok(())
 }

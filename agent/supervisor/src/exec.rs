@@ -77,7 +77,7 @@ pub fn exec(
         command.env_remove(name);
     }
     let (authority, terminates) =
-        (supervisor.agent.authority.load()?, gates.enforcing && !gates.hosts.is_empty());
+        (supervisor.agent.issuer.authority()?, gates.enforcing && !gates.hosts.is_empty());
     trust::arrange(&mut command, credentials.as_ref(), &cgroup.0.folder, &authority, terminates)
         .context("cannot write the command's trusted certificates")?;
 

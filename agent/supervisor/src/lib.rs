@@ -95,7 +95,7 @@ struct Agent {
     sessions: Sessions,
     connections: net::Connections,
     taps: taps::Taps,
-    authority: crate::ca::AuthorityFile,
+    issuer: ca::Issuer,
     worker: WorkerLink,
     succession: Succession,
     custody: Custody,
@@ -146,6 +146,7 @@ impl Options {
             // Another user could have made it in between.
             ownership::check(&self.state.folder()?)?;
         }
+        preflight::drop_unused_capabilities(is_daemon)?;
         Ok(PolicyFiles { watcher, sources })
     }
 }
@@ -214,7 +215,7 @@ impl Supervisor {
             sessions: Sessions::default(),
             connections: Default::default(),
             taps: Default::default(),
-            authority: ca::AuthorityFile(state.authority_file()?),
+            issuer: ca::Issuer::new(ca::AuthorityFile(state.authority_file()?)),
             worker: WorkerLink::default(),
             succession,
             custody: Custody::default(),

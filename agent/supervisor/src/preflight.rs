@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::{Result, bail};
 use mcpward_common::arch;
-use rustix::thread::CapabilitySet;
+use rustix::thread::{CapabilitySet, CapabilitySets};
 
 /// `PROC_PID_INIT_INO` in the kernel's include/linux/proc_ns.h.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -21,6 +21,34 @@ const CAPABILITIES: [(CapabilitySet, &str); 10] = [
     (CapabilitySet::SETUID, "CAP_SETUID (to run the worker without privilege)"),
     (CapabilitySet::SETGID, "CAP_SETGID (the same)"),
 ];
+
+/// What the agent uses where it has them, beside [`CAPABILITIES`].
+const HELPFUL: CapabilitySet = CapabilitySet::BPF
+    .union(CapabilitySet::PERFMON)
+    .union(CapabilitySet::CHECKPOINT_RESTORE)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::SYS_CHROOT)
+    .union(CapabilitySet::SYS_RESOURCE);
+
+/// Gives up every capability that the agent does not use. Call this before any thread starts. The command
+/// of `exec` gets its own anew from the bounding set, so only a daemon narrows that.
+pub fn drop_unused_capabilities(is_daemon: bool) -> Result<()> {
+    let used = CAPABILITIES.iter().fold(HELPFUL, |all, (needed, _)| all | *needed);
+    let held = rustix::thread::capabilities(None)?;
+    if is_daemon && held.effective.contains(CapabilitySet::SETPCAP) {
+        for unused in (CapabilitySet::all() - used).iter_names().map(|(_, unused)| unused) {
+            // An older kernel does not know them all.
+            let _ = rustix::thread::remove_capability_from_bounding_set(unused);
+        }
+    }
+    let kept = CapabilitySets {
+        effective: held.effective & used,
+        permitted: held.permitted & used,
+        ..held
+    };
+    Ok(rustix::thread::set_capabilities(None, kept)?)
+}
 
 type Check = fn() -> Result<()>;
 

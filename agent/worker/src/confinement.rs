@@ -1,11 +1,13 @@
 //! What the worker gives up before it reads any traffic.
 
-use anyhow::{Result, ensure};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
 use landlock::{
-    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus,
+    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, make_bitflags,
     path_beneath_rules,
 };
-use mcpward_os::sys::Credentials;
+use mcpward_os::{database_folder, sys::Credentials};
 use nix::unistd::User;
 use rustix::process::DumpableBehavior;
 use seccompiler::{
@@ -16,15 +18,25 @@ use seccompiler::{
 /// The id of `nobody`, for a host that has no such name.
 const OVERFLOW_ID: u32 = 65534;
 
-pub fn drop_privilege() -> Result<()> {
+/// Gives up root. Returns the folder in which the database of the folder `state` is then found.
+pub fn drop_privilege(state: &Path) -> Result<PathBuf> {
     // The terminal's signals are for the supervisor, which stops us in good order.
     mcpward_os::process::detach(c"mcpward-worker")?;
-    let account = ["mcpward", "nobody"]
-        .into_iter()
-        .find_map(|name| User::from_name(name).ok()?.filter(|user| !user.uid.is_root()));
-    let (uid, gid) =
-        account.map_or((OVERFLOW_ID.into(), OVERFLOW_ID.into()), |user| (user.uid, user.gid));
-    Credentials { uid, gid, groups: Vec::new() }.assume()?;
+    let account = || {
+        let named = |name| User::from_name(name).ok()?.filter(|user| !user.uid.is_root());
+        let user = named("mcpward").or_else(|| named("nobody"));
+        user.map_or((OVERFLOW_ID, OVERFLOW_ID), |user| (user.uid.as_raw(), user.gid.as_raw()))
+    };
+    let (uid, gid) = database_folder::user_of(state).unwrap_or_else(account);
+    let database = database_folder::mount(state, uid, gid)?;
+    become_user(&Credentials { uid: uid.into(), gid: gid.into(), groups: Vec::new() })
+        .context("the worker cannot give up its privilege")?;
+    Ok(database)
+}
+
+/// Makes this process that user's, for good and with no capability.
+pub fn become_user(user: &Credentials) -> Result<()> {
+    user.assume()?;
     // A change of user keeps the capabilities of a process that was not root.
     let none = rustix::thread::CapabilitySet::empty();
     rustix::thread::set_capabilities(
@@ -76,8 +88,8 @@ const READABLE: [&str; 9] =
     ["/etc", "/usr", "/lib", "/lib64", "/nix/store", "/proc", "/run", "/sys", "/dev/urandom"];
 
 /// Call this before any thread starts. Returns the means that the kernel has.
-pub fn confine() -> Vec<String> {
-    let means = [("landlock", restrict_files()), ("seccomp", filter_calls())];
+pub fn confine(database: &Path) -> Vec<String> {
+    let means = [("landlock", restrict_files(database)), ("seccomp", filter_calls())];
     let name = |(name, outcome): (&str, Result<()>)| {
         outcome
             .inspect_err(|error| tracing::debug!("the worker runs without {name}: {error}"))
@@ -88,7 +100,7 @@ pub fn confine() -> Vec<String> {
 }
 
 /// The files that it has open stay as they are.
-fn restrict_files() -> Result<()> {
+fn restrict_files(database: &Path) -> Result<()> {
     let named = ["SSL_CERT_FILE", "SSL_CERT_DIR"]
         .iter()
         .filter_map(std::env::var_os)
@@ -97,6 +109,7 @@ fn restrict_files() -> Result<()> {
     let ruleset = Ruleset::default().handle_access(AccessFs::from_all(ABI::V3))?.create()?;
     let status = ruleset
         .add_rules(path_beneath_rules(readable, AccessFs::ReadFile | AccessFs::ReadDir))?
+.add_rules(path_beneath_rules([database], make_bitflags!(AccessFs::{ReadFile | ReadDir | WriteFile | Truncate | MakeReg | RemoveFile})))?
         .restrict_self()?;
     ensure!(status.ruleset != RulesetStatus::NotEnforced, "the kernel lacks it");
     Ok(())
@@ -163,7 +176,8 @@ mod tests {
             let shown = String::from_utf8_lossy(&output.stdout);
             return assert!(shown.contains("ok. 1 passed"), "{shown}");
         };
-        let has_landlock = super::confine().contains(&"landlock".into());
+        let has_landlock = super::confine(&std::path::Path::new(&folder).join("database"))
+            .contains(&"landlock".into());
         let error = Command::new("/bin/true").status().unwrap_err();
         assert_eq!(Errno::from_io_error(&error), Some(Errno::NOSYS));
         assert_eq!(test_kill_process(getppid().unwrap()), Err(Errno::NOSYS));

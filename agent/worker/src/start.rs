@@ -56,14 +56,16 @@ pub fn start(
         restarts,
     } = *start;
     ensure!(version == ipc::VERSION, "the supervisor speaks another version of the protocol");
-    // `SSL_CERT_FILE` may be readable by root alone, as the database is.
+    // `SSL_CERT_FILE` may be readable by root alone.
     let trust = http::Trust::load()?;
-    let (writing, reading, desk) =
-        ([store::open(state)?, store::open(state)?], store::open(state)?, store::open(state)?);
     let resolver = Resolver::from_environment()?;
-    let member = fleet.map(|settings| fleet::Member::open(settings, state)).transpose()?;
-    confinement::drop_privilege().context("the worker cannot give up its privilege")?;
+    let fleet = fleet.map(fleet::Newcomer::new).transpose()?;
+    let database = confinement::drop_privilege(state)?;
+    let confinement = confinement::confine(&database);
 
+    let open = || store::open_as(&database, state);
+    let (writing, reading, desk) = ([open()?, open()?], open()?, open()?);
+    let member = fleet.map(|fleet| fleet.open(open()?)).transpose()?;
     let status = Status {
         version: env!("CARGO_PKG_VERSION").into(),
         pid: std::os::unix::process::parent_id(),
@@ -78,7 +80,7 @@ pub fn start(
         is_lifted,
         worker_restarts: restarts,
         spooled_events: 0,
-        confinement: confinement::confine(),
+        confinement,
     };
     let options = settings::options(observe)?;
     let policy = Arc::new(crate::settings::compile(&sources, &options)?);

@@ -172,3 +172,9 @@ pub fn keep_no_spare_memory() {
     // SAFETY: it stores a number, which the allocator reads anew at each use.
     unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, 0) };
 }
+
+/// Gives this process a mount namespace of its own.
+pub fn unshare_mounts() -> io::Result<()> {
+    // SAFETY: only `CLONE_FILES` could take descriptors from other threads, and it is not asked for.
+    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }?)
+}

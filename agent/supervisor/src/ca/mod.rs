@@ -1,5 +1,6 @@
 //! This host's certificate authority. Its key never leaves the supervisor and the `ca` command.
 
+mod issuer;
 pub mod java;
 pub mod trust;
 
@@ -13,14 +14,17 @@ use std::{
 use anyhow::{Context, Result};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose,
+    KeyPair, KeyUsagePurpose,
 };
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use sha2::{Digest, Sha256};
 
+pub(crate) use self::issuer::Issuer;
+
 const DAY: Duration = Duration::from_secs(24 * 3600);
-const AUTHORITY_DAYS: u32 = 3650;
-const LEAF_DAYS: u32 = 7;
+const AUTHORITY_LIFE: Duration = Duration::from_secs(3650 * 24 * 3600);
+/// Only a handshake looks at the dates, so a connection outlives its certificate.
+const LEAF_LIFE: Duration = Duration::from_secs(600);
 
 /// The file with the key and then the certificate, in PEM.
 pub struct AuthorityFile(pub PathBuf);
@@ -71,10 +75,10 @@ impl AuthorityFile {
     }
 }
 
-fn valid_for(mut params: CertificateParams, days: u32, name: String) -> CertificateParams {
+fn valid_for(mut params: CertificateParams, life: Duration, name: String) -> CertificateParams {
     // A client's clock may be behind.
     (params.not_before, params.not_after) =
-        ((SystemTime::now() - DAY).into(), (SystemTime::now() + DAY * days).into());
+        ((SystemTime::now() - DAY).into(), (SystemTime::now() + life).into());
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     params
@@ -83,7 +87,7 @@ fn valid_for(mut params: CertificateParams, days: u32, name: String) -> Certific
 /// The name follows from the key, so that no two hosts' authorities share one.
 fn authority(key: &KeyPair) -> CertificateParams {
     let name = format!("mcpward CA {}", hex::encode(&Sha256::digest(key.public_key_raw())[..6]));
-    let mut params = valid_for(CertificateParams::default(), AUTHORITY_DAYS, name);
+    let mut params = valid_for(CertificateParams::default(), AUTHORITY_LIFE, name);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     params
@@ -96,11 +100,11 @@ pub fn to_pem(certificate: &CertificateDer) -> String {
 
 impl Authority {
     /// A new key and a certificate for one host, in PEM.
-    pub fn issue(&self, host: &str) -> Result<String> {
+    fn issue(&self, host: &str) -> Result<String> {
         let key = KeyPair::generate()?;
         let mut params = valid_for(
             CertificateParams::new([host.to_owned()])?,
-            LEAF_DAYS,
+            LEAF_LIFE,
             "mcpward relay".into(),
         );
         // Python 3.13 verifies strictly, and wants all of these.
@@ -108,7 +112,8 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let certificate = params.signed_by(&key, &Issuer::new(authority(&self.key), &self.key))?;
+        let certificate =
+            params.signed_by(&key, &rcgen::Issuer::new(authority(&self.key), &self.key))?;
         Ok(key.serialize_pem() + &certificate.pem())
     }
 

@@ -141,7 +141,13 @@ fn serve(
         };
         agent.connections.relays.touch(&origin);
         let caller = Process::open(origin.pid).ok();
-        let route = Route { origin, namespace: namespace.clone(), caller, source: None };
+        let route = Route {
+            origin,
+            namespace: namespace.clone(),
+            caller,
+            source: None,
+            certificates: 0.into(),
+        };
         // On failure the connection closes, and nothing has passed.
         let _ = dispatch::spawn(agent, "arrival", move |agent| {
             drop(hand_over(agent, route, client, None, &[]))

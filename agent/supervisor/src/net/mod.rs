@@ -11,7 +11,7 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
     os::fd::{AsFd, OwnedFd},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering},
     thread,
 };
 
@@ -30,6 +30,9 @@ use super::{
     Agent,
     quota::{self, Ticket},
 };
+
+/// One for the server, and one for a proxy that is reached by TLS.
+const MAX_CERTIFICATES: u32 = 2;
 
 /// The worker names a connection, and never an address or a process.
 #[derive(Default)]
@@ -112,7 +115,11 @@ pub fn grant(
             Ok(Default::default())
         }
         Favour::Certificate { host } => {
-            Ok((agent.authority.load()?.issue(&host)?.into_bytes(), None))
+            anyhow::ensure!(
+                route.certificates.fetch_add(1, Ordering::Relaxed) < MAX_CERTIFICATES,
+                "the connection has had its certificates"
+            );
+            Ok((agent.issuer.issue(&host, &route.origin)?.into_bytes(), None))
         }
     });
     let (error, (bytes, socket)) = granted.map_or_else(

@@ -4,7 +4,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     os::fd::{AsFd, OwnedFd},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicU32},
     time::Duration,
 };
 
@@ -32,6 +32,8 @@ pub struct Route {
     pub caller: Option<Process>,
     /// The address that the client had bound its socket to.
     pub source: Option<IpAddr>,
+    /// How many the worker has asked for.
+    pub certificates: AtomicU32,
 }
 
 /// `name` stands for a process that is gone.

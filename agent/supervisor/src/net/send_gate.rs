@@ -56,6 +56,7 @@ fn try_settle(
         namespace: Arc::new(sys::net::namespace(&socket)?),
         caller: Process::open(owner.pid()).ok(),
         source: None,
+        certificates: 0.into(),
     };
 
     let prepare = || {

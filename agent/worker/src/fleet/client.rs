@@ -25,11 +25,11 @@ pub struct Client {
     http: reqwest::Client,
     urls: Vec<String>,
     current: AtomicUsize,
-    credential: String,
+    pub credential: String,
 }
 
 impl Client {
-    pub fn new(urls: &[String], credential: &str) -> Result<Self> {
+    pub fn new(urls: &[String]) -> Result<Self> {
         let builder = reqwest::Client::builder()
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
@@ -43,7 +43,7 @@ impl Client {
             http,
             urls: urls.into(),
             current: AtomicUsize::new(0),
-            credential: credential.into(),
+            credential: String::new(),
         })
     }
 

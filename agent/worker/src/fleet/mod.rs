@@ -6,7 +6,6 @@ mod reports;
 
 use std::{
     fmt,
-    path::Path,
     sync::{Arc, Mutex, OnceLock},
     time::{Duration, SystemTime},
 };
@@ -23,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Runtime;
 
 use self::client::{Client, Refused};
-use crate::{hub::Hub, settings, store, store::membership};
+use crate::{hub::Hub, settings, store::membership};
 
 /// How long a starting agent waits for the server, and an exiting one.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -79,7 +78,13 @@ pub enum Need {
     Haste,
 }
 
-/// All that needs files, so that the worker can then give up its privilege.
+/// A host that has read the certificates that it trusts, for which it may need root.
+pub struct Newcomer {
+    settings: FleetSettings,
+    client: Client,
+}
+
+/// A host that has its credential, and has yet to ask the fleet for a policy.
 pub struct Member {
     settings: FleetSettings,
     client: Client,
@@ -97,9 +102,13 @@ pub struct Joined {
     standing: Mutex<Standing>,
 }
 
-impl Member {
-    pub fn open(settings: FleetSettings, folder: &Path) -> Result<Self> {
-        let database = store::open(folder)?;
+impl Newcomer {
+    pub fn new(settings: FleetSettings) -> Result<Self> {
+        Ok(Self { client: Client::new(&settings.urls)?, settings })
+    }
+
+    pub fn open(self, database: Connection) -> Result<Member> {
+        let Self { settings, mut client } = self;
         let mut credential = [0; 32];
         aws_lc_rs::rand::fill(&mut credential)?;
         membership::begin(&database, &hex::encode(credential))?;
@@ -111,14 +120,12 @@ impl Member {
             ))
             .into());
         }
-        Ok(Self {
-            client: Client::new(&settings.urls, &stored.credential)?,
-            settings,
-            database,
-            stored,
-        })
+        client.credential.clone_from(&stored.credential);
+        Ok(Member { settings, client, database, stored })
     }
+}
 
+impl Member {
     /// Puts the fleet's policy in force: the server's if it answers, or else the one on disk.
     pub fn join(self, hub: &Arc<Hub>, need: Need) -> Result<Arc<Joined>> {
         let Self { settings, client, database, stored } = self;

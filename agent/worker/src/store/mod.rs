@@ -18,12 +18,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use mcpward_os::database_folder;
 use rusqlite::{Connection, OpenFlags, Row, TransactionBehavior, types::Type};
 use serde::de::DeserializeOwned;
 
 pub use self::writer::Writer;
 
-pub const FILE: &str = mcpward_os::state::DATABASE_FILE;
+pub const FILE: &str = database_folder::FILE;
 
 /// The format's version is the number of these that were applied. One that was released never changes.
 const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
@@ -31,16 +32,20 @@ const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("m
 const BUSY: Duration = Duration::from_secs(3);
 
 /// Opens the database in `folder`, making it or bringing it up to date.
-///
-/// Every file that it needs is open on return, so the process can then give up its privilege.
 pub fn open(folder: &Path) -> Result<Connection> {
-    try_open(folder).with_context(|| format!("cannot open {}", folder.join(FILE).display()))
+    open_as(folder, folder)
+}
+
+/// The same for the worker, which has the database of the folder `state` mounted at `folder`.
+pub fn open_as(folder: &Path, state: &Path) -> Result<Connection> {
+    try_open(folder).with_context(|| format!("cannot open {}", state.join(FILE).display()))
 }
 
 fn try_open(folder: &Path) -> Result<Connection> {
-    let path = folder.canonicalize()?.join(FILE);
+    let folder = database_folder::locate(folder).canonicalize()?;
+    let path = folder.join(FILE);
     // SQLite does not wait for a lock while it changes the journal mode.
-    let turn = File::open(folder)?;
+    let turn = File::open(&folder)?;
     turn.lock()?;
     // Its other files get the same mode.
     let _ = File::options().write(true).create_new(true).mode(0o600).open(&path);
@@ -68,8 +73,6 @@ fn try_open(folder: &Path) -> Result<Connection> {
         transaction.pragma_update(None, "user_version", next)?;
         transaction.commit()?;
     }
-    // A first read opens the log.
-    version(&database)?;
     Ok(database)
 }
 
