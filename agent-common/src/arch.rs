@@ -161,6 +161,14 @@ impl Registers {
         self.ax as i64
     }
 
+    pub fn stack_pointer(&self) -> u64 {
+        self.sp
+    }
+
+    pub fn set_stack_pointer(&mut self, address: u64) {
+        self.sp = address;
+    }
+
     /// Where the `syscall` instruction is, if the thread has just run one.
     pub fn last_instruction(&self) -> u64 {
         self.ip.wrapping_sub(SYSCALL_INSTRUCTION.len() as u64)

@@ -79,7 +79,7 @@ pub struct Flow {
     pub origin: Origin,
     /// When the payload at `next` was first withheld, in nanoseconds since boot, or zero.
     pub since: u64,
-    /// The key, as in `HOSTS`, of the host that its ClientHello named, or zero.
+    /// The key, as in `HOSTS`, of the host that its ClientHello named. Zero unless it may carry TLS.
     pub host: u64,
     /// One of [`stage`].
     pub stage: u32,
@@ -104,13 +104,17 @@ pub mod stage {
     pub const WITHHELD: u32 = 5;
     /// The supervisor lets the withheld payload go.
     pub const RELEASED: u32 = 6;
-    /// The connect gate has sent it to the relay, and its SYN is next.
+    /// The connect gate has sent it to the relay. Its SYNs are withheld.
     pub const REDIRECTED: u32 = 7;
     /// From here on, no packet is looked at.
     pub const DONE: u32 = 8;
     pub const RELAYED: u32 = 9;
     /// The agent's own socket to a server.
     pub const UPSTREAM: u32 = 10;
+    /// Its process closed it while its TLS was withheld. `next` holds that process's count of denials.
+    pub const ABANDONED: u32 = 11;
+    /// It is older than the agent, and only its process is known.
+    pub const OLDER: u32 = 12;
 }
 
 /// How long an HTTP/2 preface waits.
@@ -122,10 +126,13 @@ pub const PAUSE_NS: u64 = 25_000_000;
 pub struct Withheld {
     pub origin: Origin,
     pub inode: u64,
-    /// Where the packet was going, after any load balancer's hook.
+    /// Where the packet was going, after any load balancer's hook. For a SYN, where it came from.
     pub peer: Address,
     /// One of [`reason`].
     pub reason: u32,
+    /// The sequence number of its first byte.
+    pub sequence: u32,
+    pub padding: u32,
 }
 
 pub mod reason {
@@ -137,24 +144,21 @@ pub mod reason {
     pub const LATE: u32 = 2;
     /// See [`super::stage::PAUSED`].
     pub const PAUSE: u32 = 3;
+    /// It is the SYN of a connection that the connect gate has sent to the relay.
+    pub const CONNECTING: u32 = 4;
 }
 
-/// Keys the `ENDPOINTS` map, whose value is the relay's port in that namespace.
+/// The port on loopback that the connect gate sends connections to. IANA has not assigned it. Nothing
+/// listens there: the supervisor calls the client back from it.
+pub const RELAY_PORT: u16 = 4;
+
+/// Keys the `ENDPOINTS` map: an address at which this user has been served MCP.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Endpoint {
     pub network: u64,
     pub destination: Address,
     pub uid: u32,
-}
-
-/// Keys the `ARRIVALS` map: a connection that is on its way to the relay.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Arrival {
-    pub network: u64,
-    pub source: Address,
-    pub relay_port: u32,
 }
 
 /// FNV-1a of a host name, in any letter case and from its last byte to its first, so that one pass
@@ -176,6 +180,12 @@ impl HostHash {
     pub fn of(host: &str) -> u64 {
         host.bytes().rev().fold(Self::START, Self::step).0
     }
+
+    /// The key in `HOSTS` of a host at which this user has been served MCP.
+    #[inline(always)]
+    pub fn for_user(key: u64, uid: u32) -> u64 {
+        !key ^ u64::from(uid) << 24
+    }
 }
 
-const _: () = assert!(size_of::<Flow>() == 88 && size_of::<Withheld>() == 88);
+const _: () = assert!(size_of::<Flow>() == 88 && size_of::<Withheld>() == 96);

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{arch::Registers, tap::Tap};
+use crate::{arch::Registers, client::FileKey, tap::Tap};
 
 /// The longest path that `execve` takes.
 pub const MAX_PATH: usize = 4096;
@@ -21,6 +21,9 @@ pub struct Offsets {
     pub task_start_boottime: u32,
     pub task_tgid: u32,
     pub task_comm: u32,
+    pub task_ptrace: u32,
+    pub task_nsproxy: u32,
+    pub nsproxy_mnt_ns: u32,
     pub files_fdt: u32,
     pub files_fd_array: u32,
     pub fdtable_fd: u32,
@@ -30,6 +33,9 @@ pub struct Offsets {
     pub inode_ino: u32,
     pub inode_mode: u32,
     pub inode_sb: u32,
+    pub inode_size: u32,
+    pub inode_ctime_seconds: u32,
+    pub inode_ctime_nanoseconds: u32,
     pub sb_dev: u32,
     pub socket_sk: u32,
     pub socket_type: u32,
@@ -38,6 +44,9 @@ pub struct Offsets {
     pub sock_family: u32,
     pub sock_daddr: u32,
     pub sock_dport: u32,
+    pub sock_net: u32,
+    pub net_loopback_dev: u32,
+    pub device_flags: u32,
     /// Zero in a kernel without IPv6.
     pub sock_v6_daddr: u32,
     pub mm_arg_start: u32,
@@ -92,7 +101,7 @@ pub struct Settings {
     pub enforcing: u32,
     /// Non-zero to hold every launch that has a channel, whatever its name.
     pub hold_every_channel: u32,
-    /// One of [`tls`].
+    /// Bits of [`tls`].
     pub tls: u32,
     /// The worker's pid.
     pub worker: u32,
@@ -110,6 +119,12 @@ impl Settings {
     #[inline(always)]
     pub fn fails_closed(&self) -> bool {
         self.enforcing != 0 && self.fails_open == 0
+    }
+
+    /// Whether clients are held at launch, and their connections sent to the relay.
+    #[inline(always)]
+    pub fn relays_clients(&self) -> bool {
+        self.tls & tls::RELAYS_CLIENTS != 0 && self.is_orphan == 0
     }
 }
 
@@ -144,18 +159,23 @@ pub mod share {
     }
 }
 
-/// Which TLS connections the first-send gate withholds.
+/// What the gates do about TLS, as bits.
 pub mod tls {
-    pub const NONE: u32 = 0;
-    /// Those to a host in the `HOSTS` map.
+    /// Withhold a ClientHello for a host in the `HOSTS` map.
     pub const NAMED: u32 = 1;
+    /// Withhold every ClientHello.
     pub const ALL: u32 = 2;
+    pub const RELAYS_CLIENTS: u32 = 4;
+    /// Withhold what a probed process has given its TLS library, until that is judged.
+    pub const GATES: u32 = 8;
 }
 
 /// Values of the `SUSPECTS` map: when a launch with that base name is held.
 pub mod suspect {
     pub const WITH_CHANNEL: u32 = 1;
     pub const ALWAYS: u32 = 2;
+    /// As a bit beside those: `tls.clients` names it, whatever is known of its file.
+    pub const CLIENT: u32 = 4;
 }
 
 /// Indices of the `LAPSES` map, which counts what the probes failed to do.
@@ -176,6 +196,9 @@ pub mod lapse {
 pub struct Launch {
     pub stdin: Inode,
     pub stdout: Inode,
+    pub executable: FileKey,
+    /// Its mount namespace, as in [`crate::client::Mark`].
+    pub mounts: u64,
     /// When the process was forked, in nanoseconds since boot. It tells a reused pid apart.
     pub started: u64,
     pub pid: u32,
@@ -187,12 +210,17 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// The process is stopped before its first instruction.
-    pub const HELD: u32 = 1;
+    /// The process is stopped before its first instruction, because the policy may deny it.
+    pub const SUSPECT: u32 = 1;
     /// The path names a script, so the arguments begin with those of its interpreter.
     pub const SCRIPT: u32 = 2;
     /// The arguments are incomplete.
     pub const CUT: u32 = 4;
+    /// It is stopped because it may be a client.
+    pub const UNEXAMINED: u32 = 8;
+    /// It is stopped because the trust variables that it inherited may name files that it cannot see.
+    pub const MOVED: u32 = 16;
+    pub const HELD: u32 = Self::SUSPECT | Self::UNEXAMINED | Self::MOVED;
 }
 
 /// A thread that was stopped on its way out of a watched syscall.
@@ -247,7 +275,7 @@ impl NameHash {
 }
 
 const _: () = assert!(
-    size_of::<Launch>() == 64 && size_of::<Hold>() == 208 + SAMPLE && size_of::<Settings>() == 32
+    size_of::<Launch>() == 104 && size_of::<Hold>() == 208 + SAMPLE && size_of::<Settings>() == 32
 );
 
 #[cfg(feature = "user")]
@@ -265,12 +293,17 @@ mod loader {
     unsafe impl aya::Pod for super::Share {}
     // SAFETY: as above.
     unsafe impl aya::Pod for crate::flow::Flow {}
-    // SAFETY: as above.
-    unsafe impl aya::Pod for crate::flow::Origin {}
+
     // SAFETY: as above.
     unsafe impl aya::Pod for crate::flow::Endpoint {}
     // SAFETY: as above.
-    unsafe impl aya::Pod for crate::flow::Arrival {}
+    unsafe impl aya::Pod for crate::client::FileKey {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for crate::client::Mark {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for crate::client::Judged {}
+    // SAFETY: as above.
+    unsafe impl aya::Pod for crate::client::ServerName {}
     // SAFETY: as above.
     unsafe impl aya::Pod for crate::tap::Tap {}
 }

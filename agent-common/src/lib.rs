@@ -6,6 +6,7 @@
 #![no_std]
 
 pub mod arch;
+pub mod client;
 pub mod flow;
 pub mod hello;
 mod layout;

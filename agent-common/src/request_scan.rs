@@ -34,6 +34,8 @@ mod seen {
     /// A line of the body ended with a closing bracket.
     pub const CLOSED: u32 = 1 << 13;
     pub const GRPC: u32 = 1 << 14;
+    /// A key by which a request to a model names a server for the vendor to call.
+    pub const HOSTED: u32 = 1 << 15;
 }
 
 #[repr(u32)]
@@ -142,6 +144,9 @@ impl RequestScan {
             self.host_end = self.scanned - 1;
         } else if ends_with(self.recent, b":443 ") {
             self.seen |= seen::PORT_443;
+        } else if ends_with(self.recent, b"/sse ") || ends_with(self.recent, b"/sse?") {
+            // Some clients of legacy SSE send no `Accept`.
+            self.seen |= seen::EVENT_STREAM;
         } else if ends_with(self.recent, b" HTTP/1.") {
             self.part = Part::Headers;
         } else if ends_with(self.recent, b"* HTTP/2") {
@@ -169,7 +174,10 @@ impl RequestScan {
         } else {
             self.note(
                 seen::MCP,
-                ends_with(recent, b"\nmcp-ses") || ends_with(recent, b"\nmcp-met"),
+                // The last is the end of `Sec-WebSocket-Protocol`.
+                ends_with(recent, b"\nmcp-ses")
+                    || ends_with(recent, b"\nmcp-met")
+                    || ends_with(recent, b"col: mcp"),
             );
             self.note(seen::EVENT_STREAM, ends_with(recent, b"nt-strea"));
             self.note(seen::JSON, ends_with(recent, b"json"));
@@ -188,7 +196,16 @@ impl RequestScan {
             ends_with(recent, b"\"jsonrpc") || (early && ends_with(recent, b"\"params\"")),
         );
         self.note(seen::METHOD, self.body.has_method());
+        self.note_hosted();
         self.note(seen::CLOSED, matches!(recent as u16, 0x7d0a | 0x7d0d | 0x5d0a | 0x5d0d));
+    }
+
+    #[inline(always)]
+    fn note_hosted(&mut self) {
+        let is = |start: &[u8; 4], end: &[u8; 8]| {
+            ends_with(self.older, start) && ends_with(self.recent, end)
+        };
+        self.note(seen::HOSTED, is(b"mcp_", b"servers\"") || is(b"\"ser", b"ver_url\""));
     }
 
     #[inline(always)]
@@ -232,6 +249,7 @@ impl RequestScan {
             _ if self.has(seen::CONNECT) => {
                 Verdict::Tunnel { host_end: self.host_end, is_for_tls: self.has(seen::PORT_443) }
             }
+            _ if self.has(seen::HOSTED) => Verdict::Possible,
             _ if self.body_is_whole() => self.pass(),
             // Only the head, or blanks.
             _ if self.body.first() == 0 && !self.has(seen::JSON) && self.has(seen::EXPECT) => {
@@ -276,9 +294,14 @@ impl RequestScan {
     /// Takes a byte of HTTP/2 frames, whose headers are compressed and whose bodies are not.
     #[inline(always)]
     pub fn step_in_frames(&mut self, byte: u8) {
+        self.older = self.older << 8 | self.recent >> 56;
         self.recent = self.recent << 8 | u64::from(byte);
         self.body.step(byte);
-        self.note(seen::RPC, ends_with(self.recent, b"\"jsonrpc"));
+        self.note(
+            seen::RPC,
+            ends_with(self.recent, b"\"jsonrpc") || ends_with(self.recent, b"{\"params"),
+        );
+        self.note_hosted();
         // The end of `application/grpc`, plain and in HPACK's Huffman code.
         self.note(
             seen::GRPC,
@@ -293,6 +316,8 @@ impl RequestScan {
             Verdict::Foreign
         } else if self.has(seen::RPC) && self.body.is_mcp() {
             Verdict::Certain
+        } else if self.has(seen::HOSTED) || (self.has(seen::RPC) && !self.body.has_method()) {
+            Verdict::Possible
         } else {
             Verdict::Unfinished
         }
@@ -382,6 +407,17 @@ mod tests {
                 Verdict::Pass { size: request.len() as u32 },
                 "{request}"
             );
+        }
+    }
+
+    #[test]
+    fn other_ways_to_a_server_are_noticed() {
+        let upgrade = "GET / HTTP/1.1\r\nUpgrade: websocket\r\nSec-WebSocket-Protocol: mcp\r\n\r\n";
+        assert_eq!(verdict(upgrade), Verdict::Certain);
+        assert_eq!(verdict(&upgrade.replace("mcp", "chat")), Verdict::Pass { size: 0 });
+        assert_eq!(verdict("GET /a/sse?b HTTP/1.1\r\n\r\n"), Verdict::Possible);
+        for body in [r#"{"model":"m","mcp_servers":[]}"#, r#"{"tools":[{"server_url":"a"}]}"#] {
+            assert_eq!(verdict(&post(JSON, body)), Verdict::Possible, "{body}");
         }
     }
 

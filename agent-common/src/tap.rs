@@ -56,6 +56,8 @@ pub mod piece {
     pub const RAN: u16 = 3;
     /// With a [`super::Connected`].
     pub const CONNECTED: u16 = 4;
+    /// With a pid. That process's TLS is withheld until all before this is judged.
+    pub const WITHHELD: u16 = 5;
 }
 
 /// An `execve` by a server or a process below it.
@@ -105,8 +107,7 @@ pub struct Greeting {
     pub origin: Origin,
     pub inode: u64,
     pub flags: u32,
-    pub name_length: u32,
-    pub name: [u8; 256],
+    pub name: crate::client::ServerName,
 }
 
 impl Greeting {

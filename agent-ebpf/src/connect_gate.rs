@@ -1,10 +1,15 @@
-//! Notes who connects to where, and sends connections to known MCP endpoints to the relay.
+//! Notes who connects to where, and sends to the relay a client's connections, and those to known
+//! MCP endpoints.
 
+use crate::{
+    clients,
+    kernel::{address_of, has_loopback},
+};
 use aya_ebpf::{
     bindings::{BPF_SK_STORAGE_GET_F_CREATE, bpf_sock_addr},
     helpers::{bpf_get_current_uid_gid, generated},
 };
-use mcpward_common::flow::{Address, Endpoint, Flow, Origin, stage};
+use mcpward_common::flow::{Address, Endpoint, Flow, Origin, RELAY_PORT, stage};
 
 use crate::{
     effects,
@@ -64,16 +69,24 @@ pub fn connect<const V6: bool>(context: *mut bpf_sock_addr) -> Option<()> {
         let source = field!((*socket).src_ip4)
             | field!((*socket).src_ip6[3])
             | field!((*socket).bound_dev_if);
-        let port = *ENDPOINTS
-            .get(Endpoint { network, destination, uid: origin.uid })
-            .filter(|_| source == 0 && settings().enforcing != 0 && settings().is_orphan == 0)?;
+        let is_known = || {
+            settings().enforcing != 0
+                && settings().is_orphan == 0
+                && ENDPOINTS.get_ptr(Endpoint { network, destination, uid: origin.uid }).is_some()
+        };
+        if source != 0
+            || !(clients::is_relayed(origin.pid) || is_known())
+            || !has_loopback(address_of(socket)?)?
+        {
+            return None;
+        }
         flow.stage = stage::REDIRECTED;
         let loopback = if destination.is_v4() {
             [0, 0, Address::MAPPED, LOOPBACK_V4]
         } else {
             [0, 0, 0, 1_u32.to_be()]
         };
-        set_address::<V6>(context, Address { ip: loopback, port });
+        set_address::<V6>(context, Address { ip: loopback, port: RELAY_PORT.into() });
     }
     Some(())
 }
@@ -83,7 +96,7 @@ pub fn connect<const V6: bool>(context: *mut bpf_sock_addr) -> Option<()> {
 pub fn peer_name<const V6: bool>(context: *mut bpf_sock_addr) -> Option<()> {
     // SAFETY: as in `connect`.
     let flow = unsafe { storage(&FLOWS, field!((*context).__bindgen_anon_1.sk), 0)? };
-    if flow.stage == stage::RELAYED {
+    if matches!(flow.stage, stage::REDIRECTED | stage::RELAYED) {
         set_address::<V6>(context, flow.origin.destination);
     }
     Some(())

@@ -16,9 +16,7 @@ use mcpward_common::{
 };
 
 use crate::{
-    hold::{current_pid, now},
     kernel::{destination, opaque, repeat, user},
-    maps::{PAUSED, settings},
     tap::{self, CLIENT, SERVER, Source},
 };
 
@@ -29,8 +27,6 @@ const STEP: usize = 512;
 const MAX_STEPS: usize = 64;
 /// Bytes of each write that are looked at once an HTTP/2 connection's start is gone.
 const LATE_BYTES: usize = 1024;
-/// How long a process's TLS waits for the word on an endpoint that it has just called.
-const PAUSE_NS: u64 = 1_000_000_000;
 
 #[repr(C)]
 struct Prelude {
@@ -42,7 +38,7 @@ struct Prelude {
     /// Each for the client and the server.
     filled: [u32; 2],
     is_torn: [u8; 2],
-    is_certain: u8,
+
     client: [u8; ROOM[CLIENT] + STEP],
     server: [u8; ROOM[SERVER] + STEP],
 }
@@ -60,30 +56,28 @@ fn prelude(key: &Inode) -> Option<&'static mut Prelude> {
     unsafe { PRELUDES.get_ptr_mut(key)?.as_mut() }
 }
 
-/// `socket` is the `struct sock`, or zero for TLS.
+/// `socket` is the `struct sock`, or zero for TLS. Returns `None` if the bytes are of no interest, and
+/// otherwise their tap, if there was room for one.
 #[inline(always)]
-pub fn sent(key: &Inode, socket: u64, source: &Source) -> Option<()> {
+pub fn sent(key: &Inode, socket: u64, source: &Source) -> Option<Option<&'static mut Tap>> {
     let tap = match tap::find(key) {
         Some(tap) => tap,
         None => {
             let prelude = look(key, socket == 0, source)?;
-            if socket == 0 && prelude.is_certain != 0 && settings().enforcing != 0 {
-                // Before the notice, which is what leads to the end of the pause.
-                let _ = PAUSED.insert(current_pid(), now() + PAUSE_NS, 0);
-            }
             let carrier = if socket == 0 { carrier::TLS } else { carrier::TCP };
-            let tap = tap::open(carrier, key, |opened| {
+            let opened = tap::open(carrier, key, |opened| {
                 if socket != 0 {
                     destination(socket, &mut opened.destination);
                 }
-            })?;
+            });
+            let Some(tap) = opened else { return Some(None) };
             hand_over(prelude, tap);
             let _ = PRELUDES.remove(key);
             tap
         }
     };
     tap::copy(tap, CLIENT, *source);
-    Some(())
+    Some(tap::find(key))
 }
 
 #[inline(always)]
@@ -131,10 +125,10 @@ fn look(key: &Inode, is_tls: bool, source: &Source) -> Option<&'static mut Prelu
     let is_whole = u64::from(prelude.filled[CLIENT] - prelude.earlier) == source.left;
     let scan = &prelude.scan;
     let verdict = if prelude.is_http2 != 0 { scan.verdict_on_frames() } else { scan.verdict() };
-    prelude.is_certain = (verdict == Verdict::Certain).into();
+
     if prelude.is_http2 != 0 {
         match verdict {
-            Verdict::Certain => return Some(prelude),
+            Verdict::Certain | Verdict::Possible => return Some(prelude),
             _ if !is_whole => (prelude.filled[CLIENT], prelude.is_torn) = (0, [1, 1]),
             _ => {}
         }

@@ -1,6 +1,7 @@
 //! Reads of kernel and user memory, at offsets that the loader took from BTF.
 
 use core::ffi::c_void;
+use mcpward_common::client::FileKey;
 
 use aya_ebpf::{Global, helpers, helpers::generated};
 use mcpward_common::{Inode, Offsets, flow::Address};
@@ -79,7 +80,7 @@ pub fn repeat<T>(count: usize, state: &mut T, step: extern "C" fn(u32, &mut &mut
 
 /// The current `task_struct`.
 #[derive(Clone, Copy)]
-pub struct Task(u64);
+pub struct Task(pub u64);
 
 impl Task {
     #[inline(always)]
@@ -108,11 +109,28 @@ impl Task {
         member(self.0, offset!(task_start_boottime))
     }
 
+    /// The address of its executable's `struct inode`.
+    #[inline(always)]
+    pub fn executable_inode(self) -> Option<u64> {
+        let file = member(member(self.0, offset!(task_mm))?, offset!(mm_exe_file))?;
+        member(file, offset!(file_inode))
+    }
+
     /// The number of its executable's inode.
     #[inline(always)]
     pub fn executable(self) -> Option<u64> {
-        let file = member(member(self.0, offset!(task_mm))?, offset!(mm_exe_file))?;
-        member(member(file, offset!(file_inode))?, offset!(inode_ino))
+        member(self.executable_inode()?, offset!(inode_ino))
+    }
+
+    #[inline(always)]
+    pub fn is_traced(self) -> bool {
+        member::<u32>(self.0, offset!(task_ptrace)) != Some(0)
+    }
+
+    /// Tells one mount namespace from another.
+    #[inline(always)]
+    pub fn mounts(self) -> Option<u64> {
+        member(member(self.0, offset!(task_nsproxy))?, offset!(nsproxy_mnt_ns))
     }
 
     /// The address and length of the argument strings.
@@ -225,6 +243,27 @@ const AF_INET6: u16 = 10;
 fn name_of(inode: u64) -> Option<Inode> {
     let device: u32 = member(member(inode, offset!(inode_sb))?, offset!(sb_dev))?;
     Some(Inode { number: member(inode, offset!(inode_ino))?, device: device.into() })
+}
+
+/// Describes the file with this `struct inode`. Returns its mode.
+#[inline(always)]
+pub fn describe_file(inode: u64, into: &mut FileKey) -> Option<u16> {
+    /// The kernel keeps a flag above the nanoseconds.
+    const NANOSECONDS: u32 = (1 << 30) - 1;
+    into.inode = name_of(inode)?;
+    into.size = member(inode, offset!(inode_size))?;
+    let seconds: u64 = member(inode, offset!(inode_ctime_seconds))?;
+    let nanoseconds: u32 = member(inode, offset!(inode_ctime_nanoseconds))?;
+    into.changed = seconds.wrapping_mul(1_000_000_000) + u64::from(nanoseconds & NANOSECONDS);
+    member(inode, offset!(inode_mode))
+}
+
+/// Whether the loopback interface is up in the network namespace of a `struct sock`.
+#[inline(always)]
+pub fn has_loopback(sock: u64) -> Option<bool> {
+    const IFF_UP: u32 = 1;
+    let device = member(member(sock, offset!(sock_net))?, offset!(net_loopback_dev))?;
+    Some(member::<u32>(device, offset!(device_flags))? & IFF_UP != 0)
 }
 
 /// The inode of a `struct sock`.

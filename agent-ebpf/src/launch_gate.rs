@@ -1,5 +1,6 @@
-//! Records launches that have a channel, and holds those that the policy may deny.
+//! Records launches that have a channel, and holds those that the policy may deny or that may be clients.
 
+use crate::clients;
 use aya_ebpf::{
     bindings::{BPF_NOEXIST, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     helpers::generated,
@@ -66,11 +67,14 @@ fn record(binprm: u64) -> Option<()> {
         return signal(SIGKILL).then_some(());
     }
     // SAFETY: the value is an integer that is copied at once.
-    let hold = match unsafe { SUSPECTS.get(scratch.name.0).copied() } {
-        Some(suspect::ALWAYS) => true,
-        Some(_) => has_channel,
-        None => has_channel && settings().hold_every_channel != 0,
-    };
+    let listed = unsafe { SUSPECTS.get(scratch.name.0).copied() }.unwrap_or(0);
+    let is_suspect = listed & suspect::ALWAYS != 0
+        || (has_channel
+            && (listed & suspect::WITH_CHANNEL != 0 || settings().hold_every_channel != 0));
+    scratch.record.flags = u32::from(is_suspect) * Launch::SUSPECT;
+    scratch.record.flags +=
+        clients::launched(&mut scratch.record, listed & suspect::CLIENT != 0).unwrap_or(0);
+    let hold = scratch.record.flags != 0;
     if !has_channel && !hold {
         return Some(());
     }
@@ -93,9 +97,8 @@ fn record(binprm: u64) -> Option<()> {
     record.uid = current_uid();
     record.path_length = path_length as u32;
     record.arguments_length = length as u32;
-    record.flags = u32::from(hold) * Launch::HELD
-        + u32::from(script) * Launch::SCRIPT
-        + u32::from(length as u64 != full_length) * Launch::CUT;
+    record.flags +=
+        u32::from(script) * Launch::SCRIPT + u32::from(length as u64 != full_length) * Launch::CUT;
     publish(scratch, path_length + length, hold)
 }
 

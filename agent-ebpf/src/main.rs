@@ -3,7 +3,11 @@
 
 #![no_std]
 #![no_main]
+// The target has no atomic addition in `core::sync`.
+#![feature(core_intrinsics)]
+#![allow(internal_features)]
 
+mod clients;
 mod connect_gate;
 mod effects;
 mod hold;
@@ -17,6 +21,7 @@ mod send_gate;
 mod shares;
 mod stdio_gate;
 mod tap;
+mod tls_gate;
 mod tls_tap;
 mod transfer;
 mod wait_gate;
@@ -38,10 +43,22 @@ pub fn on_exec(context: BtfTracePointContext) -> u32 {
     0
 }
 
-/// It looks at nothing but whether this is the supervisor, which may be out of scope.
+#[btf_tracepoint(function = "sched_process_fork")]
+pub fn on_fork(context: BtfTracePointContext) -> u32 {
+    if maps::in_scope() {
+        kernel::address_of(context.arg::<*mut u8>(1))
+            .and_then(|child| clients::forked(kernel::Task(child)));
+    }
+    0
+}
+
+/// Outside the scope, it looks at nothing but whether this is the supervisor.
 #[btf_tracepoint(function = "sched_process_exit")]
 pub fn on_exit(_: BtfTracePointContext) -> u32 {
     orphan::exited();
+    if maps::in_scope() {
+        clients::exited();
+    }
     0
 }
 
@@ -102,6 +119,7 @@ pub fn on_getpeername6(context: SockAddrContext) -> i32 {
 
 #[cgroup_sock(sock_release)]
 pub fn on_socket_release(context: SockContext) -> i32 {
+    tls_gate::released(context.sock);
     transfer::released(context.sock);
     1
 }

@@ -10,7 +10,8 @@ use aya_ebpf::{
 };
 use mcpward_common::{
     Channel, Inode, Settings,
-    flow::{Arrival, Endpoint, Flow, Origin},
+    client::{Mark, ServerName},
+    flow::{Endpoint, Flow},
     lapse,
     tap::Tap,
 };
@@ -61,8 +62,13 @@ pub static HOSTS: HashMap<u64, u32> = HashMap::with_max_entries(64 * 1024, BPF_F
 pub static ENDPOINTS: HashMap<Endpoint, u32> =
     HashMap::with_max_entries(16 * 1024, BPF_F_NO_PREALLOC);
 
+/// For each socket that has sent a ClientHello, so that a change of policy can reach it.
+#[btf_map]
+pub static SERVER_NAMES: SkStorage<ServerName> = SkStorage::new();
+
+/// By pid.
 #[map]
-pub static ARRIVALS: LruHashMap<Arrival, Origin> = LruHashMap::with_max_entries(16 * 1024, 0);
+pub static CLIENTS: HashMap<u32, Mark> = HashMap::with_max_entries(128 * 1024, BPF_F_NO_PREALLOC);
 
 #[map]
 pub static WITHHELD: RingBuf = RingBuf::with_byte_size(512 * 1024, 0);
@@ -78,11 +84,6 @@ pub static SERVERS: HashMap<u32, u64> = HashMap::with_max_entries(64 * 1024, BPF
 /// Processes that have begun TLS, each with the time or `SETTLED`.
 #[map]
 pub static PROBED: LruHashMap<u32, u64> = LruHashMap::with_max_entries(16 * 1024, 0);
-
-/// Processes that have just spoken MCP over TLS that the relay does not have, each with the time
-/// until which their TLS waits for the worker's word.
-#[map]
-pub static PAUSED: LruHashMap<u32, u64> = LruHashMap::with_max_entries(4096, 0);
 
 /// What the taps copy, for the worker. The loader sets its size.
 #[map]

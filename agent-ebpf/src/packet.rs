@@ -1,5 +1,6 @@
 //! An outgoing TCP packet, and the scans that run over its payload.
 
+use crate::maps::SERVER_NAMES;
 use aya_ebpf::{
     bindings::{__sk_buff, BPF_SK_STORAGE_GET_F_CREATE, bpf_sock},
     btf_maps::SkStorage,
@@ -53,6 +54,7 @@ pub struct Packet {
     /// Of the payload's first byte.
     pub sequence: u32,
     pub is_syn: bool,
+    pub is_ack: bool,
     /// The sender has nothing queued behind it.
     pub is_pushed: bool,
 }
@@ -77,6 +79,7 @@ impl Packet {
     pub fn parse(buffer: *mut __sk_buff, socket: *mut bpf_sock) -> Option<Self> {
         const SYN: u32 = 1 << 17;
         const PUSH: u32 = 1 << 19;
+        const ACK: u32 = 1 << 20;
         let first: u8 = load(buffer, 0)?;
         let header = if first >> 4 == 4 { u32::from(first & 15) * 4 } else { 40 };
         let [_ports, sequence, _acknowledged, flags]: [u32; 4] = load(buffer, header)?;
@@ -94,6 +97,7 @@ impl Packet {
             length,
             sequence,
             is_syn,
+            is_ack: flags & ACK != 0,
             is_pushed: flags & PUSH != 0,
         })
     }
@@ -126,6 +130,21 @@ impl Packet {
             _ => load(self.buffer, 8 + 16 * SIDE)?,
         };
         Some(Address { ip, port: u16::from_be(load(self.buffer, self.header + 2 * SIDE)?).into() })
+    }
+
+    /// The socket's inode, by which the supervisor finds it among a process's descriptors.
+    #[inline(always)]
+    pub fn inode(&self) -> Option<u64> {
+        Some(kernel::inode_of(kernel::address_of(self.socket)?)?.number)
+    }
+
+    /// Keeps the server name that is at this place in the payload.
+    #[inline(always)]
+    pub fn keep_name(&self, start: u32, length: u32) -> Option<()> {
+        let name = storage(&SERVER_NAMES, self.socket, BPF_SK_STORAGE_GET_F_CREATE)?;
+        let length = opaque((length as usize).checked_sub(1)?) % name.bytes.len() + 1;
+        name.length = length as u32 * u32::from(self.read_into(start, &mut name.bytes[..length]));
+        Some(())
     }
 
     #[inline(always)]
@@ -165,12 +184,6 @@ impl Scanner {
         (scratch.host, scratch.position, scratch.is_named) = (HostHash::START, start + length, 0);
         repeat(length.min(MAX_HOST_BYTES) as usize, self, host_byte);
         self.scratch.is_named != 0 || HOSTS.get_ptr(self.scratch.host.0).is_some()
-    }
-
-    /// The socket's inode, by which the supervisor finds it among a process's descriptors.
-    #[inline(always)]
-    pub fn inode(&self) -> Option<u64> {
-        Some(kernel::inode_of(kernel::address_of(self.packet.socket)?)?.number)
     }
 
     #[inline(always)]

@@ -2,12 +2,13 @@
 //!
 //! TCP keeps what is dropped here as unsent, and offers it again with whatever is written next.
 
+use crate::{clients, tls_gate};
 use aya_ebpf::{
     bindings::{__sk_buff, BPF_SK_STORAGE_GET_F_CREATE},
     helpers::generated,
 };
 use mcpward_common::{
-    flow::{Arrival, Flow, Origin, PAUSE_NS, Withheld, reason, stage},
+    flow::{Flow, HostHash, Origin, PAUSE_NS, Withheld, reason, stage},
     hello::{self, Hello},
     lapse,
     request_scan::Verdict,
@@ -17,7 +18,7 @@ use mcpward_common::{
 use crate::{
     connect_gate::{IPPROTO_TCP, field},
     hold::now,
-    maps::{ARRIVALS, FLOWS, HOSTS, PAUSED, WITHHELD, count_lapse, settings, storage},
+    maps::{FLOWS, HOSTS, WITHHELD, count_lapse, settings, storage},
     orphan,
     packet::{Packet, Scanner},
     shares, tls_tap,
@@ -45,32 +46,20 @@ pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
         (field!((*socket).protocol) == IPPROTO_TCP).then_some(socket)?
     };
     let known = storage(&FLOWS, socket, 0);
-    if let Some(flow) = known.as_ref().filter(|flow| flow.stage >= stage::DONE) {
-        return (flow.host != 0 && is_paused(flow) && Packet::parse(buffer, socket)?.length > 0)
-            .then_some(());
+    if let Some(flow) = known.as_ref() {
+        if tls_gate::withholds(flow) && Packet::parse(buffer, socket)?.length > 0 {
+            return Some(());
+        } else if flow.stage >= stage::DONE && flow.stage != stage::OLDER {
+            return None;
+        }
     }
     let packet = Packet::parse(buffer, socket)?;
-    let flow = match known {
+    let flow = match known.filter(|flow| flow.stage != stage::OLDER) {
         Some(flow) => flow,
-        // A socket that is older than the agent. Or a server's, which the supervisor will see.
-        None if matches!(&packet.read::<[u8; 4]>(0)?, b"POST" | b"GET ") => {
-            let flow = storage(&FLOWS, socket, BPF_SK_STORAGE_GET_F_CREATE)?;
-            flow.next = packet.sequence;
-            flow
-        }
-        // One whose ClientHello the last agent's probes withheld, above all.
-        None if settings().enforcing != 0
-            && matches!(packet.read::<[u8; 6]>(0)?, [0x16, 3, _, _, _, 1]) =>
-        {
-            let flow = storage(&FLOWS, socket, BPF_SK_STORAGE_GET_F_CREATE)?;
-            (flow.next, flow.stage) = (packet.sequence, stage::FRESH);
-            flow
-        }
-        None => return None,
+        None => adopt(&packet)?,
     };
     if flow.stage == stage::REDIRECTED {
-        announce(&packet, flow);
-        return None;
+        return connecting(&packet, flow);
     }
     if packet.is_syn {
         flow.next = packet.sequence;
@@ -108,7 +97,7 @@ pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
             (flow.next, flow.since) = (packet.sequence.wrapping_add(packet.length), 0);
             return None;
         }
-        Action::Withhold(reason) => report(&mut scanner, flow, reason)?,
+        Action::Withhold(reason) => report(&scanner.packet, flow, reason)?,
     }
     if flow.since == 0 {
         flow.since = now();
@@ -116,11 +105,19 @@ pub fn egress(buffer: *mut __sk_buff) -> Option<()> {
     Some(())
 }
 
+/// Starts to follow a socket that is older than the agent, if this packet opens a request or TLS. It may
+/// be a server's, which the supervisor will see.
 #[inline(always)]
-fn is_paused(flow: &Flow) -> bool {
-    // SAFETY: the value is an integer that is copied at once.
-    settings().enforcing != 0
-        && unsafe { PAUSED.get(flow.origin.pid) }.is_some_and(|&until| now() < until)
+fn adopt(packet: &Packet) -> Option<&'static mut Flow> {
+    let stage = match &packet.read::<[u8; 6]>(0)? {
+        [b'P', b'O', b'S', b'T', ..] | [b'G', b'E', b'T', b' ', ..] => stage::ADRIFT,
+        // One whose ClientHello the last agent's probes withheld, above all.
+        [0x16, 3, _, _, _, 1] if settings().enforcing != 0 => stage::FRESH,
+        _ => return None,
+    };
+    let flow = storage(&FLOWS, packet.socket, BPF_SK_STORAGE_GET_F_CREATE)?;
+    (flow.next, flow.stage, flow.host, flow.origin.pid) = (packet.sequence, stage, 0, 0);
+    Some(flow)
 }
 
 #[inline(always)]
@@ -149,7 +146,10 @@ fn decide(scanner: &mut Scanner, flow: &mut Flow, waited: u64) -> Action {
             let is_named = scanner.is_named(at + HOST_START, host_end.saturating_sub(HOST_START));
             (flow.tunnelled, flow.host) = (1, scanner.scratch.host.0);
             match is_for_tls {
-                true if !observes && (is_named || settings().tls == tls::ALL) => {
+                _ if is_whole && clients::is_relayed(flow.origin.pid) => {
+                    Action::Withhold(reason::CERTAIN)
+                }
+                true if !observes && (is_named || settings().tls & tls::ALL != 0) => {
                     Action::Withhold(reason::CERTAIN)
                 }
                 false if !observes && is_whole => Action::Withhold(reason::POSSIBLE),
@@ -185,19 +185,22 @@ fn decide(scanner: &mut Scanner, flow: &mut Flow, waited: u64) -> Action {
 fn opening_tls(scanner: &mut Scanner, flow: &mut Flow, is_whole: bool) -> Action {
     let (packet, start, settings) = (scanner.packet, scanner.scratch.start, settings());
     let pass = Action::Pass(stage::DONE, packet.length);
-    let mut name = [0, 0];
+
     let is_listed = match hello::look(|offset| packet.read(start + offset)) {
         Hello::Other => return pass,
-        Hello::Unclear if settings.tls == tls::NAMED && settings.enforcing != 0 && is_whole => {
+        Hello::Unclear if settings.tls & tls::NAMED != 0 && settings.enforcing != 0 && is_whole => {
             return Action::Withhold(reason::POSSIBLE);
         }
-        Hello::Unclear => false,
+        Hello::Unclear => {
+            flow.host = flow.origin.destination.host_key();
+            false
+        }
         Hello::Nameless => {
             flow.host = flow.origin.destination.host_key();
             HOSTS.get_ptr(flow.host).is_some()
         }
         Hello::Name { start: at, length } => {
-            name = [start + at, length];
+            packet.keep_name(start + at, length);
             let is_listed = scanner.is_named(start + at, length);
             flow.host = scanner.scratch.host.0;
             // The policy may deny the address, whatever the client calls it.
@@ -206,10 +209,16 @@ fn opening_tls(scanner: &mut Scanner, flow: &mut Flow, is_whole: bool) -> Action
                 || (may_be_denied && HOSTS.get_ptr(flow.origin.destination.host_key()).is_some())
         }
     };
-    let is_named = is_listed || settings.tls == tls::ALL;
+    // With the agent down, only a host that is known to serve MCP is worth an outage.
+    let is_known = || HOSTS.get_ptr(HostHash::for_user(flow.host, flow.origin.uid)).is_some();
+    let is_named =
+        is_listed || settings.tls & tls::ALL != 0 || (settings.is_orphan != 0 && is_known());
     if is_named && settings.enforcing != 0 {
         Action::Withhold(if is_whole { reason::CERTAIN } else { reason::LATE })
-    } else if is_paused(flow) || tls_tap::greet(scanner, flow, name, is_named) {
+    } else if is_whole && clients::is_relayed(flow.origin.pid) {
+        // It was found to be a client after it had connected, or the connect gate could not take it.
+        Action::Withhold(reason::POSSIBLE)
+    } else if tls_tap::greet(&packet, flow, is_named) {
         Action::Wait
     } else {
         pass
@@ -218,22 +227,33 @@ fn opening_tls(scanner: &mut Scanner, flow: &mut Flow, is_whole: bool) -> Action
 
 /// `None` lets the packet go.
 #[inline(always)]
-fn report(scanner: &mut Scanner, flow: &mut Flow, reason: u32) -> Option<()> {
-    let record = Withheld {
-        origin: origin(&scanner.packet, flow),
-        inode: scanner.inode().unwrap_or(0),
-        peer: scanner.packet.address::<1>().unwrap_or_default(),
-        reason,
-    };
-    if !shares::has_room(&WITHHELD, share::WITHHELD, record.origin.uid, size_of::<Withheld>())
-        || WITHHELD.output::<Withheld>(&record, 0).is_err()
-    {
-        // It is reported when TCP offers it again.
-        count_lapse(lapse::SEND_LOST);
+fn report(packet: &Packet, flow: &mut Flow, reason: u32) -> Option<()> {
+    if !publish(packet, flow, reason) {
         return (reason != reason::PAUSE).then_some(());
     }
     flow.stage = if reason == reason::PAUSE { stage::PAUSED } else { stage::WITHHELD };
     Some(())
+}
+
+/// Returns whether there was room. If not, the packet is reported when TCP offers it again.
+#[inline(always)]
+fn publish(packet: &Packet, flow: &Flow, reason: u32) -> bool {
+    let has_room =
+        shares::has_room(&WITHHELD, share::WITHHELD, flow.origin.uid, size_of::<Withheld>());
+    let Some(mut entry) = has_room.then(|| WITHHELD.reserve::<Withheld>(0)).flatten() else {
+        count_lapse(lapse::SEND_LOST);
+        return false;
+    };
+    // SAFETY: `Withheld` is made of integers, and every member is written below.
+    let record = unsafe { entry.assume_init_mut() };
+    record.origin = origin(packet, flow);
+    record.inode = packet.inode().unwrap_or(0);
+    let peer =
+        if reason == reason::CONNECTING { packet.address::<0>() } else { packet.address::<1>() };
+    record.peer = peer.unwrap_or_default();
+    (record.reason, record.sequence, record.padding) = (reason, packet.sequence, 0);
+    entry.submit(0);
+    true
 }
 
 #[inline(always)]
@@ -250,14 +270,14 @@ pub fn origin(packet: &Packet, flow: &Flow) -> Origin {
     }
 }
 
-/// Leaves the record without which the relay refuses a connection.
+/// Withholds a redirected socket's SYN, so that its `connect` ends only as the real server's answer says.
+/// The supervisor dials that server, and then calls this socket back or resets it.
 #[inline(always)]
-fn announce(packet: &Packet, flow: &mut Flow) -> Option<()> {
-    flow.stage = stage::RELAYED;
-    let arrival = Arrival {
-        network: flow.origin.network,
-        source: packet.address::<0>()?,
-        relay_port: packet.address::<1>()?.port,
-    };
-    ARRIVALS.insert(arrival, origin(packet, flow), 0).ok()
+fn connecting(packet: &Packet, flow: &mut Flow) -> Option<()> {
+    if packet.is_ack || settings().is_orphan != 0 {
+        flow.stage = stage::RELAYED;
+        return None;
+    }
+    publish(packet, flow, reason::CONNECTING);
+    Some(())
 }

@@ -36,7 +36,7 @@ pub fn finished(registers: &Registers, call: Watched, length: u64) -> Option<()>
         // This request meets the first-send gate.
         tap::close(&inode)
     } else {
-        http_tap::sent(&inode, tcp, &source)
+        http_tap::sent(&inode, tcp, &source).map(drop)
     }
 }
 

@@ -24,6 +24,8 @@ use tokio_rustls::TlsAcceptor;
 use crate::cli::GatewayFlags;
 
 const MAX_CONNECTIONS: usize = 10_000;
+/// How long a stopping gateway waits for the responses that are under way.
+const DRAIN: Duration = Duration::from_secs(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Door {
@@ -84,9 +86,10 @@ pub fn run(policy: &Path, options: &GatewayFlags, observe: bool, state: &State) 
             () = stop.notified() => {}
         }
         hub.stop().await;
+        door.web.drain(DRAIN).await;
+        door.web.close().await;
         anyhow::Ok(())
     })?;
-    door.web.close();
     runtime.shutdown_background();
     Ok(())
 }

@@ -46,7 +46,7 @@ fn a_server_is_one_entry_across_sessions_users_and_modes() {
     for file in
         fs::read_dir(scene.path("state")).unwrap().flatten().filter(|file| file.path().is_file())
     {
-        assert_eq!(file.metadata().unwrap().permissions().mode() & 0o077, 0, "{file:?}");
+        assert_eq!(file.path().metadata().unwrap().permissions().mode() & 0o077, 0, "{file:?}");
         assert!(
             !String::from_utf8_lossy(&fs::read(file.path()).unwrap()).contains("hunter2"),
             "{file:?}"

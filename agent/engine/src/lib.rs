@@ -4,6 +4,7 @@
 //! `mcpward check` all get the same answer.
 
 mod checks;
+pub mod client;
 mod detect;
 pub mod event;
 pub mod fleet;

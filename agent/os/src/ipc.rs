@@ -12,10 +12,14 @@ use std::{
         unix::net::UnixStream,
     },
     sync::Mutex,
+    time::Duration,
 };
 
 use mcpward_common::flow::{Address, HostHash};
-use mcpward_types::{Identity, Location, Sniff, Source};
+use mcpward_types::{
+    Identity, Launch, Location, Sniff, Source,
+    program::{Evidence, Program, Trust},
+};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -28,6 +32,9 @@ pub const VERSION: u32 = 1;
 const MAX_DESCRIPTORS: usize = 6;
 /// The most that either part of a packet may hold.
 const MAX_BYTES: usize = 128 << 20;
+
+/// How long relayed connections get to end when another agent is to follow. A model can stream that long.
+pub const RESTART_DRAIN: Duration = Duration::from_secs(600);
 
 pub type SessionId = u64;
 
@@ -69,13 +76,14 @@ pub enum ToWorker {
         id: SessionId,
         tapped: Option<Tapped>,
     },
-    /// A ClientHello went by while nothing enforced.
+    /// A ClientHello did not go to the relay.
     Greeting {
-        caller: Identity,
-        network: u64,
+        caller: Caller,
         host: Location,
         is_tapped: bool,
     },
+    /// A client has started, or was found running.
+    Client(Caller),
     /// A line for the attached stderr.
     Say(String),
     /// The policy's files changed, or can no longer be read.
@@ -103,8 +111,7 @@ pub enum ToWorker {
     /// `has_server`, then its stderr if it has one. The bytes are those that the first-send gate withheld.
     Connection {
         id: SessionId,
-        caller: Identity,
-        network: u64,
+        caller: Caller,
         destination: SocketAddr,
         has_server: bool,
     },
@@ -127,8 +134,40 @@ pub enum ToWorker {
         description: String,
         count: u64,
     },
-    /// Finish what is in flight, flush the events and exit.
-    Stop,
+    /// Finish what is in flight, flush the events and exit. Relayed connections get this long to end, for
+    /// which the supervisor does not wait.
+    Stop(Duration),
+}
+
+/// The process at the near end of a connection.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Caller {
+    pub identity: Identity,
+    /// The cookie of its network namespace.
+    pub network: u64,
+    pub client: Option<Client>,
+}
+
+/// A process that is known to be an MCP client.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Client {
+    pub program: Program,
+    pub trust: Trust,
+    /// A digest of what [`Favour::Roots`] gives.
+    pub roots: String,
+    /// The remote servers in its configuration files, command line and environment.
+    pub servers: Vec<Location>,
+}
+
+/// A TLS connection that does not go through the relay.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Direct {
+    pub address: SocketAddr,
+    /// From its ClientHello.
+    pub name: Option<String>,
+    pub is_tunnelled: bool,
+    /// Its ClientHello was not seen, so it may not even be TLS.
+    pub is_older: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -141,13 +180,25 @@ pub enum Question {
     Running { identity: Identity },
     /// May this reader of MCP, or this connection to `address`, go on unjudged? With its stderr.
     Unreachable { identity: Identity, address: Option<SocketAddr>, why: String },
+    /// Is this a client?
+    Client { launch: Launch, program: Program },
+    /// Which of these must be cut, under the policy that has just come into force? With the caller's stderr.
+    Review { caller: Caller, connections: Vec<Direct> },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
     Sniffed(Sniff),
     Release,
     Kill,
+    Client(Evidence),
+    ExceptedClient(Evidence),
+    /// `is_certain` says that no other launch of its file could be a client either.
+    NoClient {
+        is_certain: bool,
+    },
+    /// The indices of the connections to cut.
+    Cut(Vec<usize>),
 }
 
 /// What shows that two sessions are one conversation, seen on each side of a wrapper.
@@ -184,7 +235,6 @@ pub struct Way {
     pub host: Option<u64>,
     /// Unless it goes through a proxy.
     pub port: Option<u16>,
-    pub is_relayed: bool,
 }
 
 impl Way {
@@ -248,16 +298,18 @@ pub enum ToSupervisor {
     Accepted {
         serial: u64,
     },
-    /// Ends a tapped server, or a tapped caller's TLS to `host`.
+    /// Ends a tapped server or plain connection, or a tapped caller's TLS to `host`.
     Cut {
         tap: SessionId,
         host: Option<Location>,
         reason: String,
     },
-    /// A tapped caller's TLS may flow again.
-    Resume {
-        tap: SessionId,
+    /// One of this process's writes to its TLS library has been judged, and any cut for it has been sent.
+    Judged {
+        pid: u32,
     },
+    /// The worker is done with all but its relayed connections, and goes on with those by itself.
+    Draining,
     /// Of a session, a connection or a tap.
     Closed {
         session: SessionId,
@@ -278,6 +330,10 @@ pub enum Favour {
     Learn,
     /// A key and a certificate, in PEM.
     Certificate { host: String },
+    /// The certificates that the client trusts by itself, in PEM.
+    Roots,
+    /// Its TLS to this host passes unread, so the caller's library is to be tapped. Gives a byte if it is.
+    Tap { host: String },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -301,8 +357,19 @@ pub struct Gates {
     /// Names, `*.` domains and addresses whose TLS is withheld.
     pub hosts: Vec<String>,
     pub every_host: bool,
-    /// Some of the hosts are not the policy's, and were found by the taps.
-    pub has_discovered: bool,
+    /// Each user and host at which MCP has been seen over TLS. They are withheld while the agent is down.
+    pub known_hosts: Vec<(u32, String)>,
+    /// Clients get trust in the CA at launch, and their connections go to the relay.
+    pub relays_clients: bool,
+    /// What other programs send through a tapped library waits to be judged.
+    pub gates_tls: bool,
+    /// Base names under `tls.clients`, whose launches are always examined.
+    pub client_names: Vec<String>,
+    /// Changes whenever a program that was no client may have become one. Zero while only a program's own
+    /// files can show that it is.
+    pub clients_version: u64,
+    /// An entry of `tls.clients` or `tls.except_clients` has a digest.
+    pub client_digests: bool,
 }
 
 impl Gates {
@@ -364,27 +431,28 @@ pub fn send_with(
     Ok(rustix::io::retry_on_intr(send)?)
 }
 
+/// Receives the start of a message, and returns its length and the descriptors that came with it.
+pub fn receive_with(socket: &UnixStream, head: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let receive = || {
+        net::recvmsg(socket, &mut [IoSliceMut::new(head)], &mut control, RecvFlags::CMSG_CLOEXEC)
+    };
+    let received = rustix::io::retry_on_intr(receive)?.bytes;
+    let mut descriptors = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            descriptors.extend(rights);
+        }
+    }
+    Ok((received, descriptors))
+}
+
 impl<M: DeserializeOwned> Receiver<M> {
     pub fn receive(&mut self) -> io::Result<Packet<M>> {
         let mut lengths = [0u32; 2];
         let head = bytemuck::bytes_of_mut(&mut lengths);
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let receive = || {
-            net::recvmsg(
-                &self.0,
-                &mut [IoSliceMut::new(head)],
-                &mut control,
-                RecvFlags::CMSG_CLOEXEC,
-            )
-        };
-        let received = rustix::io::retry_on_intr(receive)?.bytes;
-        let mut descriptors = Vec::new();
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = message {
-                descriptors.extend(rights);
-            }
-        }
+        let (received, descriptors) = receive_with(&self.0, head)?;
         self.0.read_exact(&mut head[received..])?;
         let json = self.part(lengths[0])?;
         Ok(Packet {

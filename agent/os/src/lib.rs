@@ -5,6 +5,7 @@
 pub mod control_socket;
 pub mod database_folder;
 pub mod event_file;
+pub mod examination;
 pub mod ipc;
 pub mod journal;
 pub mod log;

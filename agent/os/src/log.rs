@@ -1,13 +1,40 @@
 //! What the agent says on stderr, which it may share with the command that it runs.
 
-use std::fmt;
+use std::{
+    fmt,
+    io::{self, Write},
+    os::fd::AsFd,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
+use rustix::termios::LocalModes;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::{
     EnvFilter,
     fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
     registry::LookupSpan,
 };
+
+static IS_SHARING: AtomicBool = AtomicBool::new(false);
+
+/// From now on, lines are left out while a full-screen program has the terminal.
+pub fn share_terminal() {
+    IS_SHARING.store(true, Ordering::Relaxed);
+}
+
+/// Whether this is a terminal that a program draws on by itself, which another's line would garble.
+pub fn is_full_screen(descriptor: impl AsFd) -> bool {
+    rustix::termios::tcgetattr(descriptor)
+        .is_ok_and(|modes| !modes.local_modes.contains(LocalModes::ICANON))
+}
+
+fn stderr() -> Box<dyn Write> {
+    if IS_SHARING.load(Ordering::Relaxed) && is_full_screen(io::stderr()) {
+        Box::new(io::sink())
+    } else {
+        Box::new(io::stderr())
+    }
+}
 
 pub fn init() {
     // A bare level is for our own lines. Those of a library are asked for by its name.
@@ -17,7 +44,7 @@ pub fn init() {
         .with_env_filter(filter)
         .log_internal_errors(false)
         .event_format(Line)
-        .with_writer(std::io::stderr)
+        .with_writer(stderr)
         .init();
 }
 
@@ -25,7 +52,7 @@ pub fn init() {
 pub fn say(message: fmt::Arguments) {
     let line = format!("mcpward: {}\n", printable(&message.to_string(), true));
     // With stderr gone there is nobody to tell.
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+    let _ = stderr().write_all(line.as_bytes());
 }
 
 /// `indented` keeps the line breaks of a list.

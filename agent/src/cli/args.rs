@@ -148,6 +148,12 @@ pub enum Command {
         #[command(flatten)]
         report: Report,
     },
+    /// List the MCP client programs that were seen, and how far their TLS is covered
+    #[command(after_help = "Examples:\n  mcpward clients\n  mcpward clients --json")]
+    Clients {
+        #[command(flatten)]
+        report: Report,
+    },
     /// List recorded events, oldest first
     #[command(after_help = "Example:\n  mcpward events --since 2h --severity warn --follow")]
     Events {
@@ -228,6 +234,8 @@ pub enum Command {
     Worker { state: PathBuf },
     #[command(hide = true)]
     Canary,
+    #[command(hide = true)]
+    Examiner,
     #[command(hide = true)]
     Watchdog,
     /// For the unit's `ExecStopPost`

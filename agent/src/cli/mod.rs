@@ -137,6 +137,9 @@ fn run(command: Command) -> Result<u8> {
                 report.json,
             )?
         }
+        Command::Clients { report } => {
+            report::clients::list(&Source::open(report.state_dir)?, report.json)?
+        }
         Command::Servers { command, configured, report } => {
             let source = Source::open(report.state_dir)?;
             match command {
@@ -200,6 +203,7 @@ fn run(command: Command) -> Result<u8> {
             })?
         }
         Command::Worker { state } => mcpward_worker::main(&state)?,
+        Command::Examiner => mcpward_worker::examiner::main()?,
         Command::Canary => supervisor::canary()?,
         Command::Watchdog => supervisor::watchdog::main()?,
     }

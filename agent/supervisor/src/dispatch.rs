@@ -126,7 +126,7 @@ pub fn serve_kernel(agent: &Arc<Agent>, mut rings: Rings, sweep: &mpsc::SyncSend
                 agent.launches.insert(record.clone());
                 launches += 1;
             }
-            if record.is_held {
+            if record.hold.is_held() {
                 let pid = record.pid;
                 settle(
                     agent,
@@ -172,6 +172,9 @@ pub fn keep_house(
     loop {
         let asked = sweep_now.recv_timeout(TICK).is_ok();
         agent.taps.tls.sweep();
+        if !agent.gates().relays_clients {
+            agent.examiner.stop_if_idle();
+        }
         let mut upkeep = mcpward_os::lock(upkeep);
         upkeep.report_lapses(agent);
         if asked || swept.elapsed() >= SWEEP_EVERY {
@@ -191,7 +194,10 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
             ToSupervisor::Gates(gates) => {
                 let (serial, asker) = (gates.serial, asker.clone());
                 match agent.set_gates(gates) {
-                    Ok(()) => drop(spawn(agent, "gated", move |_| {
+                    Ok(is_new) => drop(spawn(agent, "gated", move |agent| {
+                        if is_new {
+                            net::review::all(agent);
+                        }
                         asker.sender.tell(&ToWorker::Gated { serial })
                     })),
                     Err(error) => tracing::error!("cannot update the launch gate: {error:#}"),
@@ -240,20 +246,10 @@ pub fn serve_worker(agent: &Arc<Agent>, mut receiver: Receiver<ToSupervisor>) {
                     spawn(agent, "watch", move |agent| session.watch_reader(agent, id))
                 });
             }
-            ToSupervisor::Cut { tap, host, reason } => {
-                if let Some(pid) = agent.taps.pid(tap) {
-                    // The next message may remove it.
-                    let session = agent.sessions.get(tap);
-                    let _ = spawn(agent, "cut", move |agent| {
-                        taps::cut(agent, session.as_deref(), pid, host.as_ref(), reason)
-                    });
-                }
-            }
-            ToSupervisor::Resume { tap } => {
-                let _ = agent
-                    .taps
-                    .pid(tap)
-                    .map(|pid| spawn(agent, "resume", move |agent| taps::resume(agent, pid)));
+            ToSupervisor::Cut { tap, host, reason } => taps::cut(agent, tap, host, reason),
+            ToSupervisor::Judged { pid } => agent.taps.gate.order(taps::gate::Order::Judged(pid)),
+            ToSupervisor::Draining => {
+                agent.succession.is_draining.store(true, std::sync::atomic::Ordering::Relaxed)
             }
             ToSupervisor::InvalidPolicy(_) | ToSupervisor::Failed(_) => {}
         }

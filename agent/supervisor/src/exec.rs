@@ -8,12 +8,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use mcpward_os::{
     Invalid,
     process::{
         Process,
         child::{NotStarted, Signals, give_up_stdio},
+        files::Rights,
         raise_open_files,
     },
     sys::{ChildSetup, Credentials},
@@ -28,7 +29,7 @@ use super::{
     Options, Setup, Supervisor,
     scope::{Cgroup, Scope},
 };
-use crate::ca::trust;
+use crate::clients;
 
 /// How long processes that outlive the command get to exit: first by themselves, then after SIGTERM.
 const GRACE: Duration = Duration::from_secs(1);
@@ -39,7 +40,7 @@ struct Disposable(Cgroup);
 impl Drop for Disposable {
     fn drop(&mut self) {
         self.0.destroy();
-        trust::remove(&self.0.folder);
+        clients::bundles::remove_folder_of(&self.0.folder);
     }
 }
 
@@ -76,11 +77,19 @@ pub fn exec(
     for name in &gates.secret_variables {
         command.env_remove(name);
     }
-    let (authority, terminates) =
-        (supervisor.agent.issuer.authority()?, gates.enforcing && !gates.hosts.is_empty());
-    trust::arrange(&mut command, credentials.as_ref(), &cgroup.0.folder, &authority, terminates)
-        .context("cannot write the command's trusted certificates")?;
-
+    let rights = credentials.as_ref().map(|user| Rights {
+        uid: user.uid.as_raw(),
+        gid: user.gid.as_raw(),
+        groups: user.groups.iter().map(|gid| gid.as_raw()).collect(),
+    });
+    let names_hosts = gates.enforcing && !gates.hosts.is_empty();
+    clients::provide_for_command(
+        &supervisor.agent,
+        &mut command,
+        rights.unwrap_or_default(),
+        names_hosts,
+    )?;
+    mcpward_os::log::share_terminal();
     ChildSetup {
         cgroup: Some(cgroup.0.entrance()?),
         credentials,

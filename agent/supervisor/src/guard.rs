@@ -87,7 +87,7 @@ impl Guard {
 
     /// From now on its probes stop, kill and withhold nothing.
     pub fn disarm(&mut self) {
-        self.change(|settings| settings.enforcing = 0);
+        self.change(|settings| (settings.enforcing, settings.tls) = (0, 0));
     }
 
     /// Ends each hold of at least this age, as `on_failure` says. Returns how many there were.

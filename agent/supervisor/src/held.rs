@@ -12,6 +12,8 @@ pub struct Held<'a> {
     pub process: Process,
     /// The gate's stop has been dealt with.
     settled: bool,
+    /// It keeps the process stopped in the place of the gate's stop.
+    tracee: Option<Tracee>,
 }
 
 impl<'a> Held<'a> {
@@ -21,7 +23,7 @@ impl<'a> Held<'a> {
         if process.is_none() {
             let _ = lock(&agent.probes.held).remove(&pid);
         }
-        Some(Self { agent, process: process?, settled: false })
+        Some(Self { agent, process: process?, settled: false, tracee: None })
     }
 
     /// Trades the gate's stop, which others can see and undo, for a ptrace stop, which they cannot.
@@ -32,6 +34,11 @@ impl<'a> Held<'a> {
         let _ = lock(&self.agent.probes.held).remove(&self.process.pid());
         self.settled = true;
         Ok(tracee)
+    }
+
+    /// Keeps a seized process stopped until this is dropped.
+    pub fn keep(&mut self, tracee: Tracee) {
+        self.tracee = Some(tracee);
     }
 }
 

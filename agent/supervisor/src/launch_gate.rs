@@ -1,4 +1,4 @@
-//! A launch that the policy may deny, stopped before its first instruction.
+//! A launch that the policy may deny or that may be a client's, stopped before its first instruction.
 
 use std::os::fd::AsFd;
 
@@ -10,10 +10,18 @@ use super::{
     launches::{Chain, Record},
 };
 
-pub fn settle(agent: &Agent, mut record: Record) {
-    let Some(held) = Held::new(agent, record.pid) else {
+pub fn settle(agent: &Agent, record: Record) {
+    let Some(mut held) = Held::new(agent, record.pid) else {
         return;
     };
+    let may_run = !record.hold.is_suspect || judge(agent, &mut held, record.clone());
+    if may_run && record.hold.concerns_clients() {
+        crate::clients::examine_launch(agent, held, &record);
+    }
+}
+
+/// Returns whether the process may run. If not, it has been killed.
+fn judge(agent: &Agent, held: &mut Held, mut record: Record) -> bool {
     let process = &held.process;
     // If it is killed, this is the only chance to learn what it was.
     record.examine(true);
@@ -35,9 +43,11 @@ pub fn settle(agent: &Agent, mut record: Record) {
         agent.gates().enforcing
             && chain.records.last().is_some_and(|record| record.is_known_denial(agent))
     };
-    if answer.map_or_else(is_known, |answer| answer == Answer::Kill) {
+    let is_denied = answer.map_or_else(is_known, |answer| answer == Answer::Kill);
+    if is_denied {
         chain.records.last().into_iter().for_each(|record| record.note_denial(agent));
         // Its wrappers are left to see it fail, as they would if the file were missing.
         process.signal(rustix::process::Signal::KILL);
     }
+    !is_denied
 }

@@ -6,7 +6,7 @@ use std::{
     sync::Mutex,
 };
 
-use mcpward_common::{Inode, Launch as Raw, MAX_PATH, NameHash, tap::terminated};
+use mcpward_common::{Inode, Launch as Raw, MAX_PATH, NameHash, client::FileKey, tap::terminated};
 use mcpward_os::{
     ipc::Kin,
     lock,
@@ -38,10 +38,31 @@ pub struct Record {
     started: u64,
     pub stdin: u64,
     pub stdout: u64,
-    pub is_held: bool,
+    #[serde(skip)]
+    pub hold: Hold,
     /// The process runs this very file: it is no script, and no later launch replaced it.
     is_running: bool,
     launch: Launch,
+}
+
+/// Why the launch gate has stopped a process, if it has. The flags of [`Raw`] explain each.
+#[derive(Clone, Copy, Default)]
+pub struct Hold {
+    pub is_suspect: bool,
+    pub is_unexamined: bool,
+    pub has_moved: bool,
+    pub executable: FileKey,
+    pub mounts: u64,
+}
+
+impl Hold {
+    pub fn is_held(&self) -> bool {
+        self.is_suspect || self.concerns_clients()
+    }
+
+    pub fn concerns_clients(&self) -> bool {
+        self.is_unexamined || self.has_moved
+    }
 }
 
 impl Record {
@@ -60,7 +81,13 @@ impl Record {
             started: raw.started / (1_000_000_000 / procfs::ticks_per_second()),
             stdin: raw.stdin.number,
             stdout: raw.stdout.number,
-            is_held: raw.flags & Raw::HELD != 0,
+            hold: Hold {
+                is_suspect: raw.flags & Raw::SUSPECT != 0,
+                is_unexamined: raw.flags & Raw::UNEXAMINED != 0,
+                has_moved: raw.flags & Raw::MOVED != 0,
+                executable: raw.executable,
+                mounts: raw.mounts,
+            },
             is_running: !is_script,
             launch: Launch {
                 cut: raw.flags & Raw::CUT != 0,
@@ -95,7 +122,7 @@ impl Record {
             started: stat.starttime,
             stdin,
             stdout,
-            is_held: false,
+            hold: Hold::default(),
             is_running: !is_script,
             launch: Launch {
                 uid: process.status().ok()?.ruid,
@@ -106,6 +133,11 @@ impl Record {
 
     pub fn command(&self) -> &str {
         &self.launch.command
+    }
+
+    /// Returns the path that was given to `execve`, unless that is a script.
+    pub fn executed_path(&self) -> Option<&str> {
+        self.is_running.then(|| self.command())
     }
 
     pub fn uid(&self) -> u32 {
@@ -211,12 +243,16 @@ impl Chain {
             .map_or(0, |index| index + 1);
         let cgroup = Process::open(self.reader).ok().as_ref().and_then(cgroup_of);
         let client_pid = self.ancestors.get(above_head).copied();
+        let client = client_pid.and_then(|pid| Process::open(pid).ok());
+        let launch = client.as_ref().and_then(Process::command_line);
         Identity {
             chain: self.launches(),
             pid: Some(self.reader),
             client_pid,
-            client: client_pid
-                .and_then(|pid| Some(Process::open(pid).ok()?.command_line()?.program())),
+            client: launch.as_ref().map(Launch::program),
+            client_file: client
+                .zip(launch)
+                .and_then(|(client, launch)| client.program_file(&launch)),
             container: cgroup.as_deref().and_then(container_in),
             pod: cgroup.as_deref().and_then(pod_in),
             origin: self.origin(client_pid).unwrap_or_default(),

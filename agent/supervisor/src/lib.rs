@@ -2,9 +2,11 @@
 //! answer. [`run::run`] and [`exec::exec`] start it.
 
 pub mod ca;
+mod clients;
 mod custody;
 mod dispatch;
 pub mod doctor;
+mod examiner;
 pub mod exec;
 mod first_bytes;
 mod guard;
@@ -72,6 +74,7 @@ use self::{
 /// How long a stopping agent waits for holds in progress, and then for the worker.
 const SETTLING: Duration = Duration::from_secs(2);
 const WORKER_EXIT: Duration = Duration::from_secs(20);
+const STOP_DRAIN: Duration = Duration::from_secs(30);
 /// How long a starting agent waits for its search for older processes.
 const SEARCH: Duration = Duration::from_secs(10);
 
@@ -94,6 +97,8 @@ struct Agent {
     launches: Launches,
     sessions: Sessions,
     connections: net::Connections,
+    clients: clients::Clients,
+    examiner: examiner::Examiner,
     taps: taps::Taps,
     issuer: ca::Issuer,
     worker: WorkerLink,
@@ -111,14 +116,20 @@ impl Agent {
         lock(&self.gates).clone()
     }
 
-    fn set_gates(&self, gates: Gates) -> Result<()> {
+    /// Returns whether the policy is another than before, so that open connections have to be reviewed.
+    fn set_gates(&self, mut gates: Gates) -> Result<bool> {
         // The worker may not have heard yet.
-        let gates = Arc::new(Gates {
-            enforcing: gates.enforcing && !state::is_lifted(&self.folder),
-            ..gates
-        });
-        *lock(&self.gates) = gates.clone();
-        self.probes.configure(&gates)
+        if state::is_lifted(&self.folder) {
+            (gates.enforcing, gates.relays_clients, gates.gates_tls) = (false, false, false);
+        }
+        if gates.relays_clients {
+            self.examiner.prepare();
+        }
+        let gates = Arc::new(gates);
+        let old = std::mem::replace(&mut *lock(&self.gates), gates.clone());
+        self.probes.configure(&gates)?;
+        let key = |gates: &Gates| (gates.fingerprint, gates.enforcing, gates.relays_clients);
+        Ok(key(&old) != key(&gates))
     }
 }
 
@@ -161,6 +172,7 @@ struct Supervisor {
     notices: OwnedFd,
     /// The probes and the sessions are to be left for the next supervisor.
     has_successor: bool,
+    is_daemon: bool,
 }
 
 /// What `run` and `exec` differ in.
@@ -208,7 +220,13 @@ impl Supervisor {
         let (probes, rings, pieces) = loaded?;
 
         let pins = is_daemon.then(Pins::mount).and_then(|pins| pins.inspect_err(|error| tracing::warn!("protection will not outlast a crash, since the probes cannot be pinned: {error}")).ok());
+        let bundles = match &scope {
+            Scope::Cgroup(cgroup) if !is_daemon => clients::bundles::folder_of(&cgroup.folder),
+            _ => std::path::Path::new(state::RUN_FOLDER).join("trust"),
+        };
         let agent = Arc::new(Agent {
+            clients: clients::Clients::new(bundles),
+            examiner: Default::default(),
             scope,
             probes,
             launches: Launches::default(),
@@ -230,6 +248,7 @@ impl Supervisor {
             watchdog: None,
             pins,
             notices: rings.notices.as_fd().try_clone_to_owned()?,
+            is_daemon,
             // systemd tries again if the start fails.
             has_successor: agent.store.is_present(),
         };
@@ -255,6 +274,7 @@ impl Supervisor {
         dispatch::spawn(&agent, "upkeep", move |agent| {
             dispatch::keep_house(agent, &upkeep, &sweep_now)
         })?;
+        dispatch::spawn(&agent, "tls gate", |agent| taps::gate::serve(agent))?;
         dispatch::spawn(&agent, "ping", |agent| succession::ping(agent))?;
         dispatch::spawn(&agent, "lift", |agent| lift::follow(agent))?;
         dispatch::spawn(&agent, "worker", move |agent| {
@@ -281,6 +301,16 @@ impl Supervisor {
             supervisor.take_over()?;
         }
         Ok(supervisor)
+    }
+
+    /// Returns how long relayed connections get to end once the agent has stopped.
+    fn drain(&self) -> Duration {
+        match (self.is_daemon, self.has_successor) {
+            (true, true) => ipc::RESTART_DRAIN,
+            (true, false) => STOP_DRAIN,
+            // The command is over.
+            (false, _) => Duration::ZERO,
+        }
     }
 
     /// From the probes of a daemon that has died, and for the processes that are there already.
@@ -332,13 +362,15 @@ impl Drop for Supervisor {
         }
         agent.succession.is_stopping.store(true, Relaxed);
         match agent.worker.present() {
-            Some(worker) => worker.sender.tell(&ToWorker::Stop),
+            Some(worker) => worker.sender.tell(&ToWorker::Stop(self.drain())),
             None => agent.succession.kill(),
         }
         agent.taps.tls.clear();
-        if !wait_until(WORKER_EXIT, || agent.succession.has_exited()) {
+        agent.examiner.stop();
+        if !wait_until(WORKER_EXIT, || agent.succession.has_finished()) {
             agent.succession.kill();
         }
+        agent.succession.stop_listening();
         agent.store.flush(SETTLING);
         self.watchdog.take().into_iter().for_each(Watchdog::dismiss);
     }

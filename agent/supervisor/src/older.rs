@@ -41,6 +41,7 @@ pub fn find(agent: &Agent, watching: mpsc::Sender<()>) {
     for process in others() {
         taps::tls::probe_older(agent, &process, &mut dialled);
     }
+    crate::net::review::all(agent);
     drop(watching);
 
     // One that is idle shows what it is only if its command is known.

@@ -9,11 +9,13 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 /// `PROC_PID_INIT_INO` in the kernel's include/linux/proc_ns.h.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 
-const CAPABILITIES: [(CapabilitySet, &str); 10] = [
+const CAPABILITIES: [(CapabilitySet, &str); 12] = [
     (CapabilitySet::SYS_ADMIN, "CAP_SYS_ADMIN (to load eBPF programs)"),
     (CapabilitySet::SYS_PTRACE, "CAP_SYS_PTRACE (to splice a server's stdio)"),
     (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN (to take over a connection)"),
     (CapabilitySet::DAC_READ_SEARCH, "CAP_DAC_READ_SEARCH (to connect from a caller's cgroup)"),
+    (CapabilitySet::NET_BIND_SERVICE, "CAP_NET_BIND_SERVICE (to answer a relayed connection)"),
+    (CapabilitySet::SYS_CHROOT, "CAP_SYS_CHROOT (to read a program's files inside its root)"),
     (CapabilitySet::KILL, "CAP_KILL (to resume and end processes)"),
     (CapabilitySet::DAC_OVERRIDE, "CAP_DAC_OVERRIDE (to reach other users' pipes)"),
     (CapabilitySet::CHOWN, "CAP_CHOWN (to give a server its new pipes)"),
@@ -26,9 +28,7 @@ const CAPABILITIES: [(CapabilitySet, &str); 10] = [
 const HELPFUL: CapabilitySet = CapabilitySet::BPF
     .union(CapabilitySet::PERFMON)
     .union(CapabilitySet::CHECKPOINT_RESTORE)
-    .union(CapabilitySet::NET_BIND_SERVICE)
     .union(CapabilitySet::NET_RAW)
-    .union(CapabilitySet::SYS_CHROOT)
     .union(CapabilitySet::SYS_RESOURCE);
 
 /// Gives up every capability that the agent does not use. Call this before any thread starts. The command

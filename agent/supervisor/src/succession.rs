@@ -52,6 +52,7 @@ pub struct Succession {
     ledger: File,
     child: Mutex<Option<Child>>,
     pub is_stopping: AtomicBool,
+    pub is_draining: AtomicBool,
 }
 
 pub struct Newborn {
@@ -110,6 +111,7 @@ impl Succession {
             ledger,
             child: Mutex::default(),
             is_stopping: false.into(),
+            is_draining: false.into(),
         })
     }
 
@@ -145,9 +147,17 @@ impl Succession {
         Ok(Newborn { pid, sender, receiver, socket })
     }
 
-    /// Returns whether it has exited.
-    pub fn has_exited(&self) -> bool {
-        lock(&self.child).as_mut().is_none_or(|child| !matches!(child.try_wait(), Ok(None)))
+    /// Returns whether it has exited, or needs the supervisor no more.
+    pub fn has_finished(&self) -> bool {
+        self.is_draining.load(Relaxed)
+            || lock(&self.child).as_mut().is_none_or(|child| !matches!(child.try_wait(), Ok(None)))
+    }
+
+    /// A worker that drains still has the control socket and the port for metrics, which the next agent needs.
+    pub fn stop_listening(&self) {
+        for descriptor in &self.descriptors {
+            let _ = rustix::net::shutdown(descriptor, rustix::net::Shutdown::Read);
+        }
     }
 
     pub fn kill(&self) {

@@ -191,6 +191,11 @@ impl Tracee {
         sys::set_registers(self.threads[0], self.resume_with)
     }
 
+    pub fn move_stack(&mut self, address: u64) -> io::Result<()> {
+        self.resume_with.general.set_stack_pointer(address);
+        sys::set_registers(self.threads[0], self.resume_with)
+    }
+
     pub fn read(&self, address: u64, length: usize) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; length];
         self.memory.read_exact_at(&mut bytes, address)?;

@@ -39,6 +39,8 @@ impl Upkeep {
 
     pub fn sweep(&mut self, agent: &Agent) {
         agent.probes.taps.sweep();
+        agent.clients.sweep(agent);
+        agent.connections.endpoints.sweep(agent);
         let mut orphans = agent.probes.channels();
         let launched = agent.launches.sweep();
         orphans.retain(|channel| !launched.contains(&channel.number));

@@ -106,7 +106,7 @@ pub fn main() -> Result<()> {
     }
     if let Some(cgroup) = disposable {
         cgroup.wait_until_empty(Duration::MAX);
-        crate::ca::trust::remove(&cgroup.folder);
+        crate::clients::bundles::remove_folder_of(&cgroup.folder);
         cgroup.destroy();
     }
     Ok(())

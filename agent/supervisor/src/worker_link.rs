@@ -67,8 +67,12 @@ impl WorkerLink {
     }
 
     /// Tries `work` on one worker after another, until it succeeds or the time is up.
-    fn persist<T>(&self, mut work: impl FnMut(&Connection, Instant) -> Option<T>) -> Option<T> {
-        let (deadline, mut tried) = (Instant::now() + TIMEOUT, None);
+    fn persist<T>(
+        &self,
+        patience: Duration,
+        mut work: impl FnMut(&Connection, Instant) -> Option<T>,
+    ) -> Option<T> {
+        let (deadline, mut tried) = (Instant::now() + patience, None);
         loop {
             let is_due = |state: &mut State| {
                 !state.is_over
@@ -109,7 +113,7 @@ impl WorkerLink {
         bytes: &[u8],
         descriptors: &[BorrowedFd],
     ) -> io::Result<()> {
-        let sent = self.persist(|worker, _| {
+        let sent = self.persist(TIMEOUT, |worker, _| {
             prepare();
             worker.sender.send(message, bytes, descriptors).ok()
         });
@@ -131,12 +135,26 @@ impl WorkerLink {
         bytes: &[u8],
         stderr: Option<BorrowedFd>,
     ) -> Option<Answer> {
+        self.ask_with(TIMEOUT, question, bytes, stderr.as_slice())
+    }
+
+    pub fn ask_within(&self, patience: Duration, question: Question) -> Option<Answer> {
+        self.ask_with(patience, question, &[], &[])
+    }
+
+    fn ask_with(
+        &self,
+        patience: Duration,
+        question: Question,
+        bytes: &[u8],
+        descriptors: &[BorrowedFd],
+    ) -> Option<Answer> {
         let id = self.next_question.fetch_add(1, Ordering::Relaxed);
         let message = ToWorker::Ask { id, question };
-        let answer = self.persist(|worker, deadline| {
+        let answer = self.persist(patience, |worker, deadline| {
             let (sender, receiver) = mpsc::channel();
             lock(&self.state).asked.insert(id, sender);
-            worker.sender.send(&message, bytes, stderr.as_slice()).ok()?;
+            worker.sender.send(&message, bytes, descriptors).ok()?;
             receiver.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
         });
         lock(&self.state).asked.remove(&id);

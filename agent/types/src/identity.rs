@@ -69,6 +69,12 @@ pub struct Identity {
     pub caller: Option<Launch>,
     /// The client's [`Launch::program`].
     pub client: Option<String>,
+    /// The client's [`crate::program::Program::file`].
+    pub client_file: Option<String>,
+    /// What `mcpward clients` calls the caller, if it is known to be a client.
+    pub client_name: Option<String>,
+    /// The caller itself listens at the address that it calls.
+    pub serves_itself: bool,
     /// The uid of its Kubernetes pod.
     pub pod: Option<String>,
     /// Why its messages could not be intercepted.

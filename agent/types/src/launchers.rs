@@ -75,7 +75,7 @@ pub fn text_filters() -> impl Iterator<Item = &'static str> {
 }
 
 fn is_interpreter(name: &str) -> bool {
-    INTERPRETERS.contains(&without_version(name))
+    INTERPRETERS.contains(&without_version(name.trim_end_matches(".exe")))
 }
 
 fn without_version(name: &str) -> &str {
@@ -260,7 +260,7 @@ pub fn script(launch: &Launch) -> Option<Script<'_>> {
     loop {
         match args.next()? {
             "-c" | "-m" | "-e" | "--eval" | "-p" | "--print" | "-" => return None,
-            "run" if matches!(name, "bun" | "deno") => {}
+            "run" if matches!(name, "bun" | "bun.exe" | "deno") => {}
             path if !path.starts_with('-') => return Some(Script { path, runs_alone }),
             flag if VALUED.split(' ').any(|valued| valued == flag) => {
                 let value = args.next()?;

@@ -5,6 +5,7 @@ mod identity;
 pub mod launchers;
 pub mod location;
 mod package;
+pub mod program;
 
 use serde::{Deserialize, Serialize};
 

@@ -7,8 +7,11 @@ use url::{Host, Url};
 /// Loopback in all its spellings, and the unspecified address, which Linux sends there.
 pub const LOCAL: &str = "localhost";
 
+/// No server has this port, so it can stand for all.
+pub const ANY_PORT: u16 = 0;
+
 /// A URL without its credentials and query.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Location {
     pub tls: bool,
     /// A lower-case name without a trailing dot, or an address without brackets.
@@ -75,6 +78,26 @@ impl Location {
         location.ok_or_else(|| "this is not a URL that starts with http:// or https://".into())
     }
 
+    /// Reads a server's URL, which may be that of a WebSocket, or have `*` for [`ANY_PORT`].
+    pub fn parse_server(text: &str) -> Result<Self, String> {
+        let (scheme, rest) = text.trim().split_once("://").unwrap_or_default();
+        let scheme = match &*scheme.to_ascii_lowercase() {
+            "ws" => "http",
+            "wss" => "https",
+            _ => scheme,
+        };
+        let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        match authority.strip_suffix(":*") {
+            Some(host) => Self::parse(&format!("{scheme}://{host}:{ANY_PORT}{path}")),
+            None => Self::parse(&format!("{scheme}://{rest}")),
+        }
+    }
+
+    /// Returns the same scheme, host and port.
+    pub fn without_path(&self) -> Self {
+        Self { path: String::new(), ..self.clone() }
+    }
+
     /// Whether the host stands for an address by itself, with no name service involved.
     pub fn is_literal(&self) -> bool {
         self.host == LOCAL || self.host.parse::<IpAddr>().is_ok()
@@ -93,7 +116,11 @@ impl Location {
     pub fn authority(&self) -> String {
         let host =
             if self.host.contains(':') { format!("[{}]", self.host) } else { self.host.clone() };
-        if self.port == default_port(self.tls) { host } else { format!("{host}:{}", self.port) }
+        match self.port {
+            ANY_PORT => format!("{host}:*"),
+            port if port == default_port(self.tls) => host,
+            port => format!("{host}:{port}"),
+        }
     }
 
     /// Where a link in a response from here leads, with its query.

@@ -144,6 +144,11 @@ impl Wait {
     }
 }
 
+/// For a call that cannot wait. Its next try gets the answer.
+pub fn ask_now(hub: &Hub, hold: &Hold) -> Consent {
+    look(hub, hold, None).unwrap_or_else(|| Consent::Unobtainable("the call was cancelled".into()))
+}
+
 /// `None` if the client has cancelled the call.
 fn look(hub: &Hub, hold: &Hold, known: Option<String>) -> Option<Consent> {
     if hold.is_cancelled() {

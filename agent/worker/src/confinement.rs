@@ -9,7 +9,7 @@ use landlock::{
 };
 use mcpward_os::{database_folder, sys::Credentials};
 use nix::unistd::User;
-use rustix::process::DumpableBehavior;
+use rustix::{process::DumpableBehavior, thread::CapabilitySet};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -29,19 +29,26 @@ pub fn drop_privilege(state: &Path) -> Result<PathBuf> {
     };
     let (uid, gid) = database_folder::user_of(state).unwrap_or_else(account);
     let database = database_folder::mount(state, uid, gid)?;
-    become_user(&Credentials { uid: uid.into(), gid: gid.into(), groups: Vec::new() })
-        .context("the worker cannot give up its privilege")?;
+    become_user(
+        &Credentials { uid: uid.into(), gid: gid.into(), groups: Vec::new() },
+        CapabilitySet::empty(),
+    )
+    .context("the worker cannot give up its privilege")?;
     Ok(database)
 }
 
-/// Makes this process that user's, for good and with no capability.
-pub fn become_user(user: &Credentials) -> Result<()> {
+/// Makes this process that user's, for good and with no capability but `kept`.
+pub fn become_user(user: &Credentials, kept: CapabilitySet) -> Result<()> {
     user.assume()?;
     // A change of user keeps the capabilities of a process that was not root.
-    let none = rustix::thread::CapabilitySet::empty();
+
     rustix::thread::set_capabilities(
         None,
-        rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
+        rustix::thread::CapabilitySets {
+            effective: kept,
+            permitted: kept,
+            inheritable: CapabilitySet::empty(),
+        },
     )?;
     rustix::thread::set_no_new_privs(true)?;
     // Other processes of the same account must not read the traffic out of our memory.
@@ -148,6 +155,95 @@ fn filter_calls() -> Result<()> {
         std::env::consts::ARCH.try_into()?,
     )?;
     Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)
+}
+
+/// What the examiner may do: read files, and answer. A job that parses nothing may also write one.
+pub struct ExaminerFilters {
+    reading: BpfProgram,
+    writing: BpfProgram,
+}
+
+impl ExaminerFilters {
+    pub fn new() -> Result<Self> {
+        use libc::*;
+        const READING: &[c_long] = &[
+            SYS_read,
+            SYS_pread64,
+            SYS_lseek,
+            SYS_close,
+            SYS_statx,
+            SYS_fstat,
+            SYS_newfstatat,
+            SYS_getdents64,
+            SYS_readlink,
+            SYS_readlinkat,
+            SYS_write,
+            SYS_sendmsg,
+            SYS_sendto,
+            SYS_shutdown,
+            SYS_mmap,
+            SYS_munmap,
+            SYS_mremap,
+            SYS_mprotect,
+            SYS_madvise,
+            SYS_brk,
+            SYS_futex,
+            SYS_sched_yield,
+            SYS_sched_getaffinity,
+            SYS_getrandom,
+            SYS_clock_gettime,
+            SYS_rt_sigprocmask,
+            SYS_rt_sigaction,
+            SYS_sigaltstack,
+            SYS_rseq,
+            SYS_set_robust_list,
+            SYS_gettid,
+            SYS_getpid,
+            SYS_exit,
+            SYS_exit_group,
+        ];
+        const WRITING: &[c_long] = &[
+            SYS_openat,
+            SYS_fchmod,
+            SYS_rename,
+            SYS_renameat,
+            SYS_renameat2,
+            SYS_unlink,
+            SYS_unlinkat,
+            SYS_geteuid,
+        ];
+        let only = |index, mask: c_int, value: c_int| {
+            let condition = SeccompCondition::new(
+                index,
+                SeccompCmpArgLen::Dword,
+                SeccompCmpOp::MaskedEq(mask as u64),
+                value as u64,
+            )?;
+            anyhow::Ok(vec![SeccompRule::new(vec![condition])?])
+        };
+        let build = |more: &[c_long]| {
+            let partly = [
+                (SYS_openat, only(2, O_ACCMODE | O_CREAT | O_TRUNC, O_RDONLY)?),
+                (SYS_clone, only(0, CLONE_THREAD, CLONE_THREAD)?),
+                (SYS_fcntl, only(1, -1, F_GETFD)?),
+            ];
+            let wholly = READING.iter().chain(more).map(|&call| (call, Vec::new()));
+            let (rules, refusal) =
+                (partly.into_iter().chain(wholly).collect(), SeccompAction::Errno(ENOSYS as u32));
+            let filter = SeccompFilter::new(
+                rules,
+                refusal,
+                SeccompAction::Allow,
+                std::env::consts::ARCH.try_into()?,
+            )?;
+            anyhow::Ok(BpfProgram::try_from(filter)?)
+        };
+        Ok(Self { reading: build(&[])?, writing: build(WRITING)? })
+    }
+
+    pub fn apply(&self, may_write: bool) -> Result<()> {
+        Ok(seccompiler::apply_filter(if may_write { &self.writing } else { &self.reading })?)
+    }
 }
 
 #[cfg(test)]

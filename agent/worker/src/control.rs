@@ -5,7 +5,6 @@ use std::{
     collections::HashMap,
     io::{self, BufRead, BufReader, Read, Write},
     os::unix::{
-        fs::PermissionsExt,
         net::{UnixListener, UnixStream},
     },
     path::Path,

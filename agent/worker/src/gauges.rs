@@ -49,7 +49,7 @@ impl Subject for Gauges {
             (
                 "servers",
                 "Servers in the inventory",
-                [State::Enforced, State::Observed, State::Opaque, State::Blocked]
+                [State::Enforced, State::Gated, State::Observed, State::Opaque, State::Blocked]
                     .map(servers)
                     .into(),
             ),

@@ -31,6 +31,8 @@ pub struct Hub {
     written: Mutex<Written>,
     grants: Once,
     orders: watch::Sender<Orders>,
+    /// The same again, for those whom a stop does not wait for.
+    followed: watch::Sender<Orders>,
 }
 
 /// What the policy is compiled from.
@@ -42,7 +44,7 @@ struct Written {
     is_lifted: bool,
 }
 
-/// Each relay holds a receiver of these for as long as it runs.
+/// Each stdio relay holds a receiver of these for as long as it runs.
 #[derive(Clone)]
 pub struct Orders {
     pub policy: Arc<Policy>,
@@ -60,7 +62,9 @@ impl Hub {
     ) -> Arc<Self> {
         settings::warn(&options);
         let orders = watch::Sender::new(Orders { policy, stop: false });
+        let followed = watch::Sender::new(orders.borrow().clone());
         let hub = Arc::new(Self {
+            followed,
             events,
             desk,
             admitted: Admitted::default(),
@@ -83,19 +87,22 @@ impl Hub {
             thread::spawn(move || {
                 loop {
                     thread::sleep(GRANTS_EVERY);
-                    hub.orders.send_if_modified(|orders| {
-                        let now = SystemTime::now();
-                        let is_due =
-                            orders.policy.next_expiry().is_some_and(|expiry| expiry <= now);
-                        if is_due {
-                            orders.policy = orders.policy.as_of(now).into();
-                            hub.events.set_policy(orders.policy.clone());
-                        }
-                        is_due
-                    });
+                    let (_written, now) = (lock(&hub.written), SystemTime::now());
+                    let policy = hub.policy();
+                    if policy.next_expiry().is_some_and(|expiry| expiry <= now) {
+                        hub.put_in_force(policy.as_of(now).into());
+                    }
                 }
             });
         });
+    }
+
+    /// The caller has the lock on [`Self::written`].
+    fn put_in_force(&self, policy: Arc<Policy>) {
+        self.events.set_policy(policy.clone());
+        for sender in [&self.orders, &self.followed] {
+            sender.send_modify(|orders| orders.policy = policy.clone());
+        }
     }
 
     /// The resolver, if this policy has callers' roles looked up.
@@ -105,6 +112,15 @@ impl Hub {
 
     pub fn policy(&self) -> Arc<Policy> {
         self.orders.borrow().policy.clone()
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.orders.borrow().stop
+    }
+
+    /// Unlike [`Self::subscribe`], this does not hold up a stop.
+    pub fn follow(&self) -> watch::Receiver<Orders> {
+        self.followed.subscribe()
     }
 
     pub fn subscribe(&self) -> watch::Receiver<Orders> {
@@ -178,6 +194,7 @@ impl Hub {
         let options = Options {
             appeals: next.appeals.clone(),
             observe: self.options.observe || next.is_lifted,
+            is_lifted: next.is_lifted,
             ..self.options.clone()
         };
         // The fleet's come first, since the first binding that fits a caller counts.
@@ -186,15 +203,16 @@ impl Hub {
                 .map_err(|error| error.0)?,
         );
         *written = next;
-        self.events.set_policy(policy.clone());
-        self.orders.send_modify(|orders| orders.policy = policy);
+        self.put_in_force(policy);
         self.end_grants_on_time();
         Ok(())
     }
 
-    /// Returns once every relay has delivered what it has.
+    /// Returns once every stdio relay has delivered what it has.
     pub async fn stop(&self) {
-        self.orders.send_modify(|orders| orders.stop = true);
+        for sender in [&self.orders, &self.followed] {
+            sender.send_modify(|orders| orders.stop = true);
+        }
         let _ = tokio::time::timeout(DRAIN, self.orders.closed()).await;
     }
 }

@@ -12,15 +12,16 @@ use std::{
     time::Duration,
 };
 
-use mcpward_engine::{identity::Identity, web::Location};
+use mcpward_engine::web::Location;
 use mcpward_os::{
-    ipc::{Favour, SessionId, ToSupervisor},
+    ipc::{Caller, Favour, SessionId, ToSupervisor},
     lock,
 };
 use tokio::{
     net::TcpStream,
     sync::{OnceCell, oneshot},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Worker,
@@ -38,6 +39,8 @@ type Goods = (Vec<u8>, Option<OwnedFd>);
 #[derive(Default)]
 pub struct Requests {
     waiting: Mutex<HashMap<u64, oneshot::Sender<Result<Goods, String>>>>,
+    /// The supervisor has gone.
+    pub is_over: CancellationToken,
     next: AtomicU64,
 }
 
@@ -67,8 +70,7 @@ pub fn locate(destination: SocketAddr) -> Location {
 
 pub struct Arrival {
     pub id: SessionId,
-    pub caller: Identity,
-    pub network: u64,
+    pub caller: Caller,
     pub destination: SocketAddr,
     pub client: Option<OwnedFd>,
     pub server: Option<OwnedFd>,
@@ -77,7 +79,7 @@ pub struct Arrival {
 
 impl Arrival {
     pub fn start(self, worker: &Arc<Worker>, first: &[u8]) -> io::Result<()> {
-        let Self { id, network, server, .. } = self;
+        let Self { id, caller: Caller { identity, network, client: known }, server, .. } = self;
         let link = Link::Kernel(Relayed {
             worker: worker.clone(),
             id,
@@ -89,7 +91,8 @@ impl Arrival {
         let client =
             self.client.ok_or_else(|| io::Error::other("the worker is out of descriptors"))?;
         let (conduit, first) = (
-            Conduit::new(worker.web.clone(), link, self.caller, locate(self.destination)),
+            Conduit::new(worker.web.clone(), link, identity, locate(self.destination))
+                .of_client(known),
             first.into(),
         );
         worker.web.spawn(client.into(), |client| async {
@@ -108,9 +111,13 @@ impl Relayed {
             (requests.next.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         lock(&requests.waiting).insert(id, asker);
         self.worker.supervisor.tell(&ToSupervisor::Request { id, connection: self.id, favour });
-        let answer = tokio::time::timeout(PATIENCE, answer).await;
+        let answer =
+            tokio::time::timeout(PATIENCE, requests.is_over.run_until_cancelled(answer)).await;
         lock(&requests.waiting).remove(&id);
-        answer?.map_err(io::Error::other)?.map_err(io::Error::other)
+        answer?
+            .and_then(Result::ok)
+            .ok_or_else(|| io::Error::other("the agent has stopped"))?
+            .map_err(io::Error::other)
     }
 
     /// Its destination serves MCP. Returns once the connect gate knows, since the first-send gate

@@ -1,11 +1,8 @@
-//! The worker's main loop, and its answers to the supervisor.
+//! The worker's main loop, and what it has the kernel's gates do.
 
 use std::{
     io,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
-    },
+    os::{fd::AsFd, unix::net::UnixStream},
     path::Path,
     sync::{
         Arc, Condvar, Mutex,
@@ -13,26 +10,24 @@ use std::{
         mpsc,
     },
     thread,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
 use mcpward_engine::{
-    Recognition,
     identity::{Server, launchers::RUNNERS},
-    mcp::{Session, sniff},
     policy::Source,
-    web::{HostPattern, Remote},
+    web::{HostPattern, Location, TlsPlan},
 };
 use mcpward_os::{
     Invalid, ipc,
-    ipc::{Answer, GapCause, Gates, Packet, Question, Sender, ToSupervisor, ToWorker},
+    ipc::{GapCause, Gates, Packet, Sender, ToSupervisor, ToWorker},
     lock,
 };
 
 use crate::{
     control::Status, http, hub::Hub, known_servers::KnownServers, relayed, spliced, start,
-    stderr::Stderr, stdio::News, taps,
+    stderr::Stderr, stdio::News, stop, taps,
 };
 
 /// How long a new policy waits to be announced, if the supervisor does not say that the kernel has it.
@@ -40,6 +35,8 @@ const GATES_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Worker {
     pub hub: Arc<Hub>,
+    /// It is that of `run`, whose programs outlive it.
+    pub is_daemon: bool,
     pub supervisor: Arc<Sender<ToSupervisor>>,
     /// The serials of the last [`Gates`] that were sent, and of the last that the kernel has.
     pub published: AtomicU64,
@@ -58,7 +55,8 @@ pub fn main(state: &Path) -> Result<()> {
     let (supervisor, mut receiver) =
         ipc::split(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?))?;
     let supervisor = Arc::new(supervisor);
-    let (worker, recording) = match start::start(state, supervisor.clone(), receiver.receive()?) {
+    let (worker, mut recording) = match start::start(state, supervisor.clone(), receiver.receive()?)
+    {
         Ok(started) => started,
         Err(error) => {
             let failure = if error.is::<Invalid>() {
@@ -81,7 +79,14 @@ pub fn main(state: &Path) -> Result<()> {
         .enable_all()
         .build()?;
     let entered = runtime.enter();
-    loop {
+    let telling = worker.clone();
+    tokio::spawn(async move {
+        loop {
+            telling.web.history.changed.notified().await;
+            telling.publish_gates();
+        }
+    });
+    let drain = loop {
         mcpward_os::sys::release_memory();
         let Ok(Packet { message, bytes, mut descriptors }) = receiver.receive() else {
             worker.hub.events.gap(
@@ -90,10 +95,12 @@ pub fn main(state: &Path) -> Result<()> {
                     .into(),
                 1,
             );
-            break;
+            break if worker.is_daemon { ipc::RESTART_DRAIN } else { Duration::ZERO };
         };
         match message {
-            ToWorker::Stop | ToWorker::Start(_) => break,
+            ToWorker::Stop(drain) => break drain,
+            ToWorker::Start(_) => break Duration::ZERO,
+            ToWorker::Client(caller) => http::announce(&worker.web, caller),
             ToWorker::Gated { serial } => {
                 let mut gated = lock(&worker.gated.0);
                 *gated = serial.max(*gated);
@@ -124,20 +131,19 @@ pub fn main(state: &Path) -> Result<()> {
                 taps::Taps::start(&worker, ring).context("cannot read the taps' ring")?;
             }
             ToWorker::Tapped { id, tapped } => worker.taps.describe(id, tapped),
-            ToWorker::Greeting { caller, network, host, is_tapped } => {
-                http::tapped::greeted(&worker.web, caller, network, host, is_tapped)
+            ToWorker::Greeting { caller, host, is_tapped } => {
+                http::greeted(&worker.web, caller, host, is_tapped)
             }
             ToWorker::Say(line) => {
                 tokio::spawn(async move { Stderr::new(descriptors.pop()).line(&line).await });
             }
-            ToWorker::Connection { id, caller, network, destination, has_server } => {
+            ToWorker::Connection { id, caller, destination, has_server } => {
                 let mut descriptors = descriptors.into_iter();
                 let client = descriptors.next();
                 let server = has_server.then(|| descriptors.next()).flatten();
                 let arrival = relayed::Arrival {
                     id,
                     caller,
-                    network,
                     destination,
                     client,
                     server,
@@ -169,11 +175,9 @@ pub fn main(state: &Path) -> Result<()> {
                 worker.hub.events.gap(cause, description, count)
             }
         }
-    }
+    };
     drop(entered);
-    worker.taps.stop();
-    runtime.block_on(worker.hub.stop());
-    worker.web.close();
+    stop::finish(&worker, &runtime, receiver, &mut recording.1, drain);
     runtime.shutdown_background();
     Ok(())
 }
@@ -245,6 +249,7 @@ impl Worker {
 
     /// It has answered MCP.
     pub fn learn(&self, server: &Server) {
+        self.web.history.note(server.identity(), None);
         if lock(&self.known).learn(server) {
             self.publish_gates();
         }
@@ -271,7 +276,11 @@ impl Worker {
             .chain(known.names())
             .filter(|_| watch.known_servers)
             .collect();
-        let discovered = self.web.discovered.hosts(&policy);
+        let is_guarded = |(_, host): &(u32, String)| {
+            policy.gates_tls()
+                && Location::new(true, host, None, "")
+                    .is_some_and(|host| policy.tls_plan(&host) == TlsPlan::Unknown)
+        };
         self.supervisor.tell(&ToSupervisor::Gates(Gates {
             enforcing: policy.enforces(),
             fails_open: policy.fails_open(),
@@ -282,75 +291,18 @@ impl Worker {
                 .iter()
                 .map(|&name| name.into())
                 .collect(),
-            has_discovered: !discovered.is_empty(),
+            known_hosts: self.web.history.hosts().into_iter().filter(is_guarded).collect(),
+            relays_clients: policy.relays_clients(),
+            gates_tls: policy.gates_tls(),
+            client_names: policy.client_names().map(String::from).collect(),
+            clients_version: self.web.history.version(&policy),
+            client_digests: policy.names_client_digests(),
             listed: watch.listed.clone(),
-            hosts: watch
-                .hosts
-                .iter()
-                .flat_map(HostPattern::spellings)
-                .map(String::from)
-                .chain(discovered)
-                .collect(),
+            hosts: watch.hosts.iter().flat_map(HostPattern::spellings).map(String::from).collect(),
             every_host: watch.every_host,
             suspected,
             digests: watch.digests,
         }));
         serial
-    }
-
-    async fn answer(
-        self: Arc<Self>,
-        id: u64,
-        question: Question,
-        bytes: Vec<u8>,
-        stderr: Option<OwnedFd>,
-    ) {
-        let (policy, now) = (self.hub.policy(), SystemTime::now());
-        let (mut session, verdict);
-        match question {
-            Question::Sniff => {
-                return self
-                    .supervisor
-                    .tell(&ToSupervisor::Answer { id, answer: Answer::Sniffed(sniff(&bytes)) });
-            }
-            Question::Launch { identity, has_channel } => {
-                let launch = identity.chain.last().filter(|_| has_channel);
-                let known = launch
-                    .map_or(Recognition::Unknown, |launch| lock(&self.known).recognise(launch));
-                session = self.hub.session(identity);
-                verdict = session.judge_launch(&policy, known, now);
-            }
-            Question::Running { identity } => {
-                let known = identity
-                    .chain
-                    .iter()
-                    .any(|launch| lock(&self.known).recognise(launch) != Recognition::Unknown);
-                session = self.hub.session(identity);
-                // Its whole chain is there, so no exception can come to match later.
-                verdict = session.judge_launch(
-                    &policy,
-                    if known { Recognition::Answered } else { Recognition::Unknown },
-                    now,
-                );
-                if known {
-                    session.sighted(now);
-                }
-            }
-            Question::Unreachable { identity, address, why } => {
-                let remote = address.map(|address| Remote::opaque(relayed::locate(address)));
-                let server = remote
-                    .into_iter()
-                    .fold(self.hub.server(identity), |server, remote| server.at(remote));
-                session = Session::new(server, self.hub.events.shared.clone());
-                verdict = session.judge_unreachable(&policy, &why, now);
-            }
-        }
-        self.hub.events.extend(session.take_events());
-        let mut answer = Answer::Release;
-        if let Some(end) = verdict.end {
-            Stderr::new(stderr).line(&end.reason).await;
-            answer = Answer::Kill;
-        }
-        self.supervisor.tell(&ToSupervisor::Answer { id, answer });
     }
 }

@@ -48,6 +48,7 @@ pub fn options(observe: bool) -> Result<Options, Invalid> {
     let resolver = Kind::configured()?;
     Ok(Options {
         observe,
+        is_lifted: false,
         resolver: resolver.map(Kind::name),
         // A client often has this variable for the sake of the server that it starts.
         resolver_needs_roles: resolver == Some(Kind::Redis),

@@ -126,6 +126,7 @@ pub fn start(
             .transpose()?,
         web: http::Web::new(hub.clone(), trust),
         hub,
+        is_daemon,
         requests: Default::default(),
         supervisor,
         published: Default::default(),
@@ -136,7 +137,9 @@ pub fn start(
         status: Mutex::new(status),
         spool: trail.spool.clone(),
     });
-    worker.web.discovered.recall(&store::query::sightings(&reading, None)?);
+    worker
+        .web
+        .recall(&store::query::sightings(&reading, None)?, &store::clients::list(&reading, None)?);
     worker.publish_gates();
     let (asked, spreading, reading) =
         (worker.clone(), worker.clone(), Arc::new(Mutex::new(reading)));

@@ -16,9 +16,10 @@ impl Stderr {
         Self(descriptor.map(Arc::new))
     }
 
-    /// After one write that fails or stalls, the rest are dropped.
+    /// After one write that fails or stalls, the rest are dropped. A full-screen program gets none.
     pub async fn write(&mut self, bytes: Bytes) {
-        let Some(descriptor) = self.0.clone() else {
+        let Some(descriptor) = self.0.clone().filter(|own| !mcpward_os::log::is_full_screen(own))
+        else {
             return;
         };
         let writing = tokio::task::spawn_blocking(move || write_all(&descriptor, &bytes));

@@ -99,8 +99,8 @@ impl DenyLists {
 impl List {
     /// A server could dodge its list by never giving a name, so until then every list applies.
     fn applies_to(&self, server: &Server) -> bool {
-        if let (Some(url), Some(remote)) = (&self.url, server.remote()) {
-            return remote.is_covered_by(url);
+        if let (Some(url), Some(_)) = (&self.url, server.remote()) {
+            return url.covers_server(server);
         }
         server.name().is_none() || server.aliases().any(|alias| self.servers.contains(alias))
     }

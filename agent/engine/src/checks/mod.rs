@@ -58,6 +58,11 @@ pub(crate) trait Check: Send + Sync {
 
     /// Adds what this check wants to see before it happens.
     fn watch(&self, _watch: &mut Watch) {}
+
+    /// Whether it has no view on remote servers or on messages.
+    fn is_about_stdio_servers(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) enum Subject<'a> {
@@ -232,6 +237,11 @@ pub(crate) struct Violation {
 impl Violation {
     pub fn redacts(&self) -> bool {
         self.enforced && matches!(self.finding.effect, Effect::Rewrite(_) | Effect::Redact(..))
+    }
+
+    /// Whether it only takes items out of a list, which nobody has tried to use.
+    pub fn filters(&self) -> bool {
+        self.enforced && matches!(self.finding.effect, Effect::Remove(_))
     }
 
     /// Whether it keeps a message, or an item of one, from its peer.

@@ -53,7 +53,7 @@ impl Check for Transports {
         } else {
             return None;
         };
-        if self.exceptions.iter().any(|exception| exception.admits(&remote.url)) {
+        if self.exceptions.iter().any(|exception| exception.admits_server(server)) {
             return None;
         }
         Some(finding(
@@ -127,12 +127,14 @@ pub(crate) struct Shadow {
 
 impl Check for Shadow {
     fn inspect(&self, subject: &Subject, server: &Server) -> Option<Finding> {
-        let remote = server.remote().filter(|_| matches!(subject, Subject::Connection))?;
+        if server.remote().is_none() || !matches!(subject, Subject::Connection) {
+            return None;
+        }
         let reason = match self.block_all {
-            true if !self.urls.iter().any(|url| url.admits(&remote.url)) => {
+            true if !self.urls.iter().any(|url| url.admits_server(server)) => {
                 "this MCP server is not on the allow list"
             }
-            false if self.urls.iter().any(|url| remote.is_covered_by(url)) => {
+            false if self.urls.iter().any(|url| url.covers_server(server)) => {
                 "this MCP server is on the block list"
             }
             _ => return None,

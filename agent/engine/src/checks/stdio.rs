@@ -1,5 +1,7 @@
 //! `stdio`: which programs may be stdio servers.
 
+use mcpward_types::program::Program;
+
 use super::{Check, Effect, Finding, Recognition, Subject, Watch, names::NameSet};
 use crate::{
     detect::mask,
@@ -92,6 +94,10 @@ impl Check for Stdio {
         lines
     }
 
+    fn is_about_stdio_servers(&self) -> bool {
+        true
+    }
+
     fn watch(&self, watch: &mut Watch) {
         watch.known_servers = true;
         watch.digests |= self.exceptions.iter().chain(&self.denied).any(Matcher::names_a_digest);
@@ -168,6 +174,38 @@ impl Matcher {
                 .any(|(index, launch)| self.matches_launch(launch) && digest_from(index))
     }
 
+    pub fn base_name(&self) -> Option<&str> {
+        self.entry.command.as_deref().map(base_name)
+    }
+
+    /// Whether a launch under another name that does not match shows that no launch of its file does.
+    pub fn goes_by_name_or_file(&self) -> bool {
+        self.entry.command.is_some() || (self.entry.user.is_none() && self.entry.args.is_none())
+    }
+
+    /// For an entry of `tls.clients`, whose `command` may be an executable, a link to it, or a script.
+    pub fn matches_program(&self, launch: &Launch, program: &Program) -> bool {
+        let package = self.package.as_ref().is_none_or(|(names, version)| {
+            let own = program.package.clone().map(|name| (name, program.version.clone()));
+            let mut packages = own
+                .into_iter()
+                .chain(launchers::package(launch).map(|package| (package.name, package.version)));
+            packages.any(|(name, found)| {
+                names.contains(&name) && (version.is_none() || *version == found)
+            })
+        });
+        let digest = self.entry.sha256.as_ref().is_none_or(|wanted| {
+            launch.digests.iter().chain(&launch.doubtful_digest).any(|digest| digest == wanted)
+        });
+        let script = launch
+            .args
+            .iter()
+            .position(|arg| program.is_script && base_name(arg) == base_name(&program.file));
+        let args = launch.args[script.map_or(0, |index| index + 1)..].to_vec();
+        let as_file = Launch { command: program.file.clone(), args, ..launch.clone() };
+        package && digest && (self.matches_launch(launch) || self.matches_launch(&as_file))
+    }
+
     fn matches_launch(&self, launch: &Launch) -> bool {
         let Entry { command, args, user, .. } = &self.entry;
         let same_args = |args: &Arguments| {
@@ -198,5 +236,11 @@ impl Matcher {
             Some(_) => mentioned && (sha256.is_some() || (command.is_some() && !own_command)),
             None => !own_command && (mentioned || args.is_none()),
         }
+    }
+}
+
+impl std::fmt::Display for Matcher {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.entry.fmt(formatter)
     }
 }

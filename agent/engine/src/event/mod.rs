@@ -15,6 +15,7 @@ use serde_json::Value;
 pub use self::record::{Attributes, NAMES, Record, Severity};
 use crate::{
     checks::Violation,
+    client::ClientNews,
     detect::mask,
     identity::Server,
     mcp::{Activity, Cancellations, Kind, Peer, ToolNotes},
@@ -64,6 +65,10 @@ pub(crate) enum Detail {
     Connect,
     /// It is a server, or more is known of it. For the inventory alone.
     Seen,
+    /// One more connection to a server whose messages are not seen. For the inventory alone.
+    Connection,
+    /// For the list of clients alone.
+    Client(Box<ClientNews>),
     /// For replay alone. The event's id is that of the call.
     Content {
         from: Peer,
@@ -154,6 +159,19 @@ impl Event {
         }
     }
 
+    pub fn client(time: SystemTime, news: ClientNews) -> Self {
+        Self { id: 0, time, server: None, detail: Detail::Client(news.into()) }
+    }
+
+    pub fn client_news(&self) -> Option<&ClientNews> {
+        if let Detail::Client(news) = &self.detail { Some(news) } else { None }
+    }
+
+    /// Whether it only counts a connection to its server.
+    pub fn is_connection(&self) -> bool {
+        matches!(self.detail, Detail::Connection)
+    }
+
     /// Whether it tells of something that was blocked.
     pub fn is_enforcement(&self) -> bool {
         match &self.detail {
@@ -165,7 +183,9 @@ impl Event {
 
     /// The user whose session it is of.
     pub fn uid(&self) -> Option<u32> {
-        Some(self.server.as_ref()?.identity.actor()?.uid)
+        self.client_news()
+            .map(|news| news.profile.uid)
+            .or_else(|| Some(self.server.as_ref()?.identity.actor()?.uid))
     }
 
     pub fn is_call(&self) -> bool {
@@ -191,7 +211,10 @@ impl Event {
 
     /// Whether it has a [`Record`].
     pub fn is_recorded(&self) -> bool {
-        !matches!(self.detail, Detail::Seen | Detail::Content { .. })
+        !matches!(
+            self.detail,
+            Detail::Seen | Detail::Connection | Detail::Client(_) | Detail::Content { .. }
+        )
     }
 
     /// The bytes of traffic that it holds.

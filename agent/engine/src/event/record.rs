@@ -10,7 +10,6 @@ use crate::{
     detect::mask,
     identity::{Server, base_name},
     mcp::{Activity, Kind},
-    web::Transport,
 };
 
 const CONNECT: &str = "mcp_client_connect";
@@ -64,12 +63,14 @@ impl Event {
     /// `None` for what is no part of the audit trail.
     pub fn record(&self) -> Option<Record> {
         let (name, severity, kind) = match &self.detail {
-            Detail::Seen | Detail::Content { .. } => return None,
+            Detail::Seen | Detail::Connection | Detail::Client(_) | Detail::Content { .. } => {
+                return None;
+            }
             Detail::Effect { .. } => (EFFECT, Severity::Info, "event"),
             Detail::Connect => (CONNECT, Severity::Info, "event"),
             Detail::Request { .. } => (REQUEST, Severity::Info, "event"),
             Detail::Approval(_) => (APPROVAL, Severity::Info, "event"),
-            Detail::Violation { violation, .. } if violation.redacts() => {
+            Detail::Violation { violation, .. } if violation.redacts() || violation.filters() => {
                 (VIOLATION, Severity::Warn, "remediation")
             }
             Detail::Gap { .. } => (GAP, Severity::Warn, "event"),
@@ -162,7 +163,11 @@ impl Record {
 
     fn add_detail(&mut self, detail: &Detail) {
         match detail {
-            Detail::Connect | Detail::Seen | Detail::Content { .. } => {}
+            Detail::Connect
+            | Detail::Seen
+            | Detail::Connection
+            | Detail::Client(_)
+            | Detail::Content { .. } => {}
             Detail::Effect { activity, calls } => self.add_effect(activity, calls),
             Detail::Approval(approval) => {
                 let Approval { id, step, tool, server_id, caller, approver } = &**approval;
@@ -282,8 +287,8 @@ impl Record {
         let (identity, masked) = (&server.identity, server.masked());
         let described = match server.remote() {
             Some(remote) => {
-                let kind = if remote.transport == Transport::LegacySse { "sse" } else { "http" };
-                self.set("coverage", (remote.transport == Transport::Opaque).then_some("opaque"));
+                let kind = remote.transport.word();
+                self.set("coverage", (!remote.transport.is_read()).then_some("opaque"));
                 json!({"auth": remote.authenticated, "type": kind, "url": masked.url})
             }
             None => json!({"args": masked.args, "command": masked.command, "type": "stdio"}),

@@ -88,7 +88,7 @@ impl Target {
                     rest,
                 )
             }),
-            _ => Location::parse(text).ok().map(Self::at),
+            _ => Location::parse_server(text).ok().map(Self::at),
         };
         found.ok_or_else(|| {
             format!(

@@ -9,7 +9,11 @@ pub use mcpward_types::{Ecosystem, Identity, Launch, Origin, Package, base_name,
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::{detect::mask, pins, web::Remote};
+use crate::{
+    detect::mask,
+    pins,
+    web::{Location, Remote},
+};
 
 /// Names kept for a server that keeps changing its own.
 const MAX_NAMES: usize = 8;
@@ -62,6 +66,9 @@ impl Server {
             let packaged =
                 own().find_map(|launch| Some((launch, launchers::find_package(launch)?)));
             short_digest(&match (&self.remote, packaged) {
+                (Some(remote), _) if self.identity.serves_itself => {
+                    json!([built_in(&remote.url).key(), self.identity.client])
+                }
                 (Some(remote), _) => json!(remote.url.key()),
                 (None, Some((launch, (package, index)))) => {
                     json!([
@@ -195,5 +202,14 @@ pub(crate) fn without_secrets(launch: &Launch) -> Launch {
         args,
         fingerprint: None,
         ..launch.clone()
+    }
+}
+
+/// Returns the URL that stands for a server inside its own client, whose port is another each time.
+pub(crate) fn built_in(url: &Location) -> Location {
+    Location {
+        host: mcpward_types::location::LOCAL.into(),
+        port: mcpward_types::location::ANY_PORT,
+        ..url.clone()
     }
 }

@@ -19,6 +19,53 @@ const SECTIONS: [&str; 7] = [
     "amp.mcpServers",
 ];
 
+/// Below a home folder or a project's. One that ends in `/` is a folder of them.
+pub const FILES: [&str; 41] = [
+    ".mcp.json",
+    "mcp.json",
+    "claude_desktop_config.json",
+    "crush.json",
+    ".crush.json",
+    "opencode.json",
+    "opencode.jsonc",
+    ".claude.json",
+    ".amazonq/mcp.json",
+    ".amazonq/cli-agents/",
+    ".aws/amazonq/mcp.json",
+    ".aws/amazonq/cli-agents/",
+    ".codeium/windsurf/mcp_config.json",
+    ".codex/config.toml",
+    ".config/Claude/claude_desktop_config.json",
+    ".config/Code/User/globalStorage/saoudrizwan.claude-dev/settings/cline_mcp_settings.json",
+    ".config/Code/User/mcp.json",
+    ".config/Code/User/settings.json",
+    ".config/amp/settings.json",
+    ".config/crush/crush.json",
+    ".config/.copilot/mcp-config.json",
+    ".github/mcp.json",
+    ".local/share/crush/crush.json",
+    ".config/goose/config.yaml",
+    ".config/opencode/opencode.json",
+    ".config/opencode/opencode.jsonc",
+    ".config/zed/settings.json",
+    ".continue/config.yaml",
+    ".continue/mcpServers/",
+    ".copilot/mcp-config.json",
+    ".cursor/mcp.json",
+    ".gemini/settings.json",
+    ".kiro/settings/mcp.json",
+    ".lmstudio/mcp.json",
+    ".qwen/settings.json",
+    ".roo/mcp.json",
+    ".vscode-server/data/User/mcp.json",
+    ".vscode/mcp.json",
+    ".vscode/settings.json",
+    ".windsurf/mcp.json",
+    ".zed/settings.json",
+];
+pub const SYSTEM_FILES: [&str; 2] =
+    ["/etc/claude-code/managed-mcp.json", "/etc/gemini-cli/settings.json"];
+
 pub struct Configured {
     /// What the file calls it.
     pub name: String,
@@ -168,7 +215,7 @@ fn remote(entry: &Value) -> Option<Server> {
         .iter()
         .find_map(|key| member(entry, key)?.as_str())?;
     // A variable, which only the client can fill in, stands in for the host.
-    let url = Location::parse(text).unwrap_or_else(|_| Location {
+    let url = Location::parse_server(text).unwrap_or_else(|_| Location {
         tls: !text.starts_with("http:"),
         host: crate::detect::mask::text(
             text.rsplit("://").next().unwrap_or(text).split('?').next().unwrap_or_default(),
@@ -179,7 +226,11 @@ fn remote(entry: &Value) -> Option<Server> {
     let kind = ["type", "transport"].iter().find_map(|key| member(entry, key)?.as_str());
     let is_legacy = kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("sse"))
         || url.path.ends_with("/sse");
-    let transport = if is_legacy { Transport::LegacySse } else { Transport::Streamable };
+    let transport = match text.trim_start().get(..2) {
+        Some(start) if start.eq_ignore_ascii_case("ws") => Transport::WebSocket,
+        _ if is_legacy => Transport::LegacySse,
+        _ => Transport::Streamable,
+    };
     Some(Server::default().at(Remote { transport, ..Remote::opaque(url) }))
 }
 

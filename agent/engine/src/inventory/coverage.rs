@@ -1,18 +1,21 @@
 //! How far a policy reaches into a server's traffic.
 
+use mcpward_types::program::Trust;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     checks::Subject,
+    client::{ClientProfile, Unread},
     identity::Server,
     policy::Policy,
-    web::{Location, TlsPlan, Transport},
+    web::{Remote, TlsPlan, Transport},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Enforced,
+    Gated,
     Observed,
     Opaque,
     Blocked,
@@ -22,6 +25,7 @@ impl State {
     pub fn word(self) -> &'static str {
         match self {
             Self::Enforced => "enforced",
+            Self::Gated => "gated",
             Self::Observed => "observed",
             Self::Opaque => "opaque",
             Self::Blocked => "blocked",
@@ -39,6 +43,12 @@ pub struct Coverage {
     pub reason_if_enforced: String,
 }
 
+const JUDGED: &str = "every message is judged before it is delivered";
+const RESTARTED: &str = "every message is judged, from the client's next start";
+const GATED: &str =
+    "each request waits in the kernel until it is judged, and results cannot be changed";
+const HOSTED: &str = "a model's vendor calls it, so only connection rules hold";
+
 impl Policy {
     pub fn coverage(&self, server: &Server) -> Coverage {
         let (mut now, mut later) = (None, None);
@@ -53,47 +63,109 @@ impl Policy {
                 *denial = denial.take().or(applies.then(|| (State::Blocked, reason.clone())));
             }
         }
-        let enforcing = self.enforcing_coverage(server);
-        let is_opaque = server.remote().is_some_and(|remote| remote.transport == Transport::Opaque);
-        let (coverage, reason) = now.unwrap_or_else(|| match is_opaque {
-            _ if self.enforces() => enforcing.clone(),
-            true => (
-                State::Opaque,
-                "its client's TLS library is not OpenSSL, so its messages cannot be copied".into(),
-            ),
-            false => (State::Observed, "no rule enforces, so its messages are only watched".into()),
-        });
-        let (coverage_if_enforced, reason_if_enforced) = later.unwrap_or(enforcing);
+        let (coverage, reason) = now.unwrap_or_else(|| self.present_coverage(server));
+        let (coverage_if_enforced, reason_if_enforced) =
+            later.unwrap_or_else(|| self.enforcing_coverage(server, true));
         Coverage { coverage, reason, coverage_if_enforced, reason_if_enforced }
     }
 
     /// For a server that connection rules admit.
-    fn enforcing_coverage(&self, server: &Server) -> (State, String) {
+    fn present_coverage(&self, server: &Server) -> (State, String) {
+        let is_unnamed = || {
+            tls_of(server)
+                .is_some_and(|remote| self.tls_plan(&remote.url.without_path()) == TlsPlan::Unknown)
+        };
+        if self.enforces() && (self.gates_tls() || !is_unnamed()) {
+            return self.enforcing_coverage(server, false);
+        }
+        match server.remote() {
+            Some(remote) if remote.transport == Transport::Hosted => (State::Opaque, HOSTED.into()),
+            Some(remote) if remote.transport == Transport::Opaque => (
+                State::Opaque,
+                remote
+                    .unread
+                    .map_or("its client's TLS library cannot be read", Unread::words)
+                    .into(),
+            ),
+            _ => (State::Observed, "no rule enforces, so its messages are only watched".into()),
+        }
+    }
+
+    /// The same while rules enforce. `is_later` says that its client has been started since.
+    fn enforcing_coverage(&self, server: &Server, is_later: bool) -> (State, String) {
         if let Some(obstacle) = &server.identity().obstacle {
             return (State::Blocked, format!("its messages cannot be intercepted: {obstacle}"));
+        } else if server.remote().is_some_and(|remote| remote.transport == Transport::Hosted) {
+            return (State::Opaque, HOSTED.into());
         }
-        let remote =
-            server.remote().filter(|remote| remote.url.tls && server.identity().caller.is_some());
-        let plan = remote.map(|remote| {
-            (
-                self.enforcing_tls_plan(&Location { path: String::new(), ..remote.url.clone() }),
-                remote.transport,
-            )
-        });
-        let (state, reason) = match plan {
-            None => (State::Enforced, "every message is judged before it is delivered"),
-            Some((TlsPlan::Unknown, _)) if self.watch().every_host => {
-                (State::Blocked, "the policy does not name its host (rule unknown_hosts)")
-            }
-            Some((TlsPlan::Terminate | TlsPlan::Unknown, _)) => {
-                (State::Enforced, "its TLS is terminated, so its client must trust the agent's CA")
-            }
-            Some((TlsPlan::Opaque, Transport::Streamable | Transport::LegacySse)) => (
-                State::Opaque,
-                "its host is under `tls.passthrough`, so only connection rules hold",
-            ),
-            Some(_) => (State::Opaque, "its TLS is not terminated, so only connection rules hold"),
+        let Some(remote) = tls_of(server) else {
+            return (State::Enforced, JUDGED.into());
         };
+        let only_rules =
+            |why: &str| (State::Opaque, format!("{why}, so only connection rules hold"));
+        let is_client = server.identity().client_name.is_some();
+        let (state, reason) =
+            match (self.enforcing_tls_plan(&remote.url.without_path()), remote.unread) {
+                (TlsPlan::Unknown, _) if self.watch().every_host => {
+                    (State::Blocked, "the policy does not name its host (rule unknown_hosts)")
+                }
+                (TlsPlan::Opaque, _) => return only_rules(Unread::Passthrough.words()),
+                (TlsPlan::Ignore, _) => (State::Opaque, "its host is under `tls.ignore`"),
+                (TlsPlan::Terminate, _) if !is_client => (
+                    State::Enforced,
+                    "its TLS is terminated, so its client must trust the agent's CA",
+                ),
+                (TlsPlan::Terminate, _) => (State::Enforced, JUDGED),
+                (_, Some(Unread::NoTrust | Unread::Passthrough)) if is_later => {
+                    (State::Enforced, RESTARTED)
+                }
+                (_, Some(why)) => return only_rules(why.words()),
+                (_, None) if remote.transport == Transport::Opaque => {
+                    return only_rules("its TLS is not terminated");
+                }
+                (_, None) if !remote.is_tapped => (State::Enforced, JUDGED),
+                (_, None) if is_later && is_client => (State::Enforced, RESTARTED),
+                (_, None) => (State::Gated, GATED),
+            };
         (state, reason.into())
     }
+
+    /// How far the policy reaches into a client's TLS.
+    pub fn client_coverage(&self, client: &ClientProfile) -> Coverage {
+        let untrusting = |why: &str, enforces: bool| match client.is_readable {
+            true if enforces => (State::Gated, format!("{why}, so {GATED}")),
+            true => (
+                State::Observed,
+                "its TLS library is read, and no rule on remote servers enforces".into(),
+            ),
+            false => (State::Opaque, format!("{why}, and its TLS library cannot be read")),
+        };
+        let judge = |relays: bool, enforces: bool, is_later: bool| match &client.trust {
+            Trust::Excepted => untrusting("it is under `tls.except_clients`", enforces),
+            Trust::Failed(why) if relays => untrusting(
+                &format!("it could not be given trust in the agent's CA ({why})"),
+                enforces,
+            ),
+            Trust::NotGiven if is_later => (State::Enforced, RESTARTED.into()),
+            Trust::NotGiven if relays => {
+                untrusting("it has to be restarted to trust the agent's CA", enforces)
+            }
+            Trust::Given if enforces => (
+                State::Enforced,
+                "it trusts the agent's CA, and its TLS goes through the relay".into(),
+            ),
+            Trust::Given if relays => {
+                (State::Observed, "`tls.inspect_clients` has its TLS go through the relay".into())
+            }
+            _ => untrusting("the policy does not have it relayed", false),
+        };
+        let (coverage, reason) = judge(self.relays_clients(), self.gates_tls(), false);
+        let (coverage_if_enforced, reason_if_enforced) = judge(true, true, true);
+        Coverage { coverage, reason, coverage_if_enforced, reason_if_enforced }
+    }
+}
+
+/// Returns the server, if a program on this host calls it over TLS.
+fn tls_of(server: &Server) -> Option<&Remote> {
+    server.remote().filter(|remote| remote.url.tls && server.identity().caller.is_some())
 }

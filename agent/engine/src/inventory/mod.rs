@@ -15,7 +15,7 @@ use crate::{
     identity::{
         Claims, Identity, Launch, Package, Server, launchers, short_digest, without_secrets,
     },
-    web::{Remote, Transport},
+    web::Remote,
 };
 
 /// A server as one user's client reaches it, with nothing secret in it. This is a stored format.
@@ -35,7 +35,7 @@ pub struct Profile {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Description {
     pub id: String,
-    /// `stdio`, `http` or `sse`, as in an event.
+    /// `stdio`, `http`, `sse` or `websocket`, as in an event.
     pub transport: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
@@ -75,6 +75,9 @@ impl Profile {
             .flat_map(|remote| [&mut remote.url].into_iter().chain(&mut remote.alias))
         {
             url.path = mask::text(&url.path);
+            if identity.serves_itself {
+                *url = crate::identity::built_in(url);
+            }
         }
         let names = server.names().iter().map(|name| mask::text(name)).collect();
         let mut claims = Claims { address: None, ..server.claims().clone() };
@@ -139,11 +142,7 @@ impl Profile {
 
     pub fn describe(&self) -> Description {
         let (head, package) = (self.identity.chain.first(), self.package());
-        let transport = match &self.remote {
-            None => "stdio",
-            Some(remote) if remote.transport == Transport::LegacySse => "sse",
-            Some(_) => "http",
-        };
+        let transport = self.remote.as_ref().map_or("stdio", |remote| remote.transport.word());
         let reader = self.identity.chain.last();
         Description {
             id: self.id.clone(),

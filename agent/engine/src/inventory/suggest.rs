@@ -19,6 +19,8 @@ pub struct Seen {
 enum Admission {
     Stdio(Map<String, Value>),
     Url(String),
+    /// A URL for one client alone.
+    Narrowed(Map<String, Value>),
 }
 
 impl Admission {
@@ -26,7 +28,15 @@ impl Admission {
         if let Some(remote) = &profile.remote {
             // The lists go by host and port, and a path can hold a masked secret.
             let url = crate::web::Location { path: String::new(), ..remote.url.clone() };
-            return Some(Self::Url(url.to_string()));
+            let client =
+                profile.identity.client.as_ref().filter(|_| profile.identity.serves_itself);
+            return Some(match client {
+                Some(client) => Self::Narrowed(Map::from_iter([
+                    ("url".into(), url.to_string().into()),
+                    ("client".into(), client.clone().into()),
+                ])),
+                None => Self::Url(url.to_string()),
+            });
         }
         let chain = || profile.identity.chain.iter().filter(|launch| !launch.behind_wrapper);
         let mut entry = Map::new();
@@ -86,7 +96,7 @@ impl Admission {
         let scalar = |value: &Value| value.to_string().chars().map(escape).collect::<String>();
         match self {
             Self::Url(url) => format!("- {}", scalar(&json!(url))),
-            Self::Stdio(entry) => {
+            Self::Stdio(entry) | Self::Narrowed(entry) => {
                 let lines: Vec<_> =
                     entry.iter().map(|(key, value)| format!("{key}: {}", scalar(value))).collect();
                 format!("- {}", lines.join("\n  "))
@@ -98,7 +108,7 @@ impl Admission {
 /// The entry that admits one server, and the list that it belongs in.
 pub fn admission(profile: &Profile) -> Option<(&'static str, String)> {
     let admission = Admission::of(profile)?;
-    let list = if matches!(admission, Admission::Url(_)) {
+    let list = if matches!(admission, Admission::Url(_) | Admission::Narrowed(_)) {
         "shadow_mcp_allowed_urls"
     } else {
         "stdio.exception_list"
@@ -119,6 +129,7 @@ pub fn suggest(seen: &[Seen]) -> (String, Value) {
         let ((text, values), indent, value) = match admission {
             Admission::Stdio(entry) => (&mut stdio, "    ", Value::Object(entry)),
             Admission::Url(url) => (&mut urls, "  ", url.into()),
+            Admission::Narrowed(entry) => (&mut urls, "  ", Value::Object(entry)),
         };
         let is_blocked = seen.iter().all(|seen| seen.is_blocked);
         let notes = seen.iter().map(|seen| format!("# {}", comment(&seen.note)));
@@ -144,8 +155,9 @@ shadow_mcp_disposition: block_all
 # A `sha256` stops matching when its file is upgraded.
 stdio:
   exception_list:{}
-# An entry stands for every path on its host and port. TLS to these hosts will be terminated, so run
-# `mcpward ca install` and restart their clients first, or list them under `tls.passthrough`.
+# An entry stands for every path on its host and port. TLS to these hosts will be terminated. MCP clients
+# trust the agent from their next start, and `mcpward clients` shows which need one. Other programs need
+# `mcpward ca install`.
 shadow_mcp_allowed_urls:{}",
         list(&stdio),
         list(&urls),

@@ -1,5 +1,6 @@
 //! A model's replies at an OpenAI-compatible endpoint: the tools that they tell an agent to call.
 
+pub mod hosted;
 mod stream;
 #[cfg(test)]
 mod tests;

@@ -36,6 +36,7 @@ pub(super) struct Compiler {
     /// The file has the posture `block_all`.
     pub(super) blocks_all: bool,
     pub(super) hosts: Hosts,
+    pub(super) clients: super::clients::Clients,
     pub(super) people: People,
     pub(super) approvals: Option<Approvals>,
     pub(super) has_roles: bool,
@@ -75,6 +76,7 @@ impl Compiler {
             on_failure: Vec::new(),
             blocks_all: false,
             hosts: Hosts::default(),
+            clients: Default::default(),
         }
     }
 
@@ -92,7 +94,10 @@ impl Compiler {
         self.people(&file, paths).map_err(|error| PolicyError::new(source, None, error))?;
         self.blocks_all = false;
         self.shadow(&file).map_err(|error| PolicyError::new(source, None, error))?;
-        file.tls.iter().for_each(|section| self.tls(section, file.switches()));
+        if let Some(section) = &file.tls {
+            self.tls(section, file.switches())
+                .map_err(|error| PolicyError::new(source, None, error))?;
+        }
         if let Some(pinning) = &file.pinning {
             self.pinning_mentioned = true;
             self.push(Pinning, pinning.switches().within(file.switches()));
@@ -161,7 +166,13 @@ impl Compiler {
         }
         self.hosts.inspect.append(&mut watch.hosts);
         watch.hosts = [&self.hosts.inspect[..], &self.hosts.passthrough].concat();
+        self.clients.is_inspection_ordered &= !self.options.is_lifted;
         Policy {
+            concerns_remote: self
+                .rules
+                .iter()
+                .any(|rule| rule.enforced && !rule.check.is_about_stdio_servers()),
+            clients: self.clients.into(),
             rules: self.rules.into(),
             enforces,
             blocks,

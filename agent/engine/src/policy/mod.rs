@@ -1,5 +1,6 @@
 //! A policy: one or more files, compiled to checks.
 
+mod clients;
 mod compile;
 mod connectors;
 pub(crate) mod file;
@@ -22,6 +23,7 @@ use std::{
     time::SystemTime,
 };
 
+pub use clients::ClientVerdict;
 pub use connectors::Approvals;
 pub(crate) use connectors::Decision;
 pub(crate) use file::OnViolation;
@@ -71,6 +73,8 @@ impl Rule {
 pub struct Options {
     /// Nothing enforces, whatever the files say.
     pub observe: bool,
+    /// Nor is any client relayed.
+    pub is_lifted: bool,
     /// The name of the service that has the callers' roles.
     pub resolver: Option<&'static str>,
     /// It is asked only if a file has `roles`.
@@ -104,6 +108,9 @@ pub struct Policy {
     warnings: Vec<String>,
     watch: Watch,
     hosts: network::Hosts,
+    clients: Arc<clients::Clients>,
+    /// A rule that enforces is about more than stdio servers.
+    concerns_remote: bool,
 }
 
 fn next_serial() -> u64 {
@@ -281,9 +288,7 @@ impl Policy {
                 let _ = writeln!(text, "{what}: {}.", named(hosts));
             }
         }
-        if !self.watch.every_host {
-            text += "HTTPS to a host that the policy does not name is seen only where the client uses OpenSSL.\n";
-        }
+        text += &self.explain_clients();
         if self.blocks && self.fails_open {
             text += "While the agent is down, servers that it does not know run unjudged.\n";
         }

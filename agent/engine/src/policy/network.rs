@@ -6,11 +6,11 @@ use serde::Deserialize;
 
 use super::{
     compile::{Compiled, Compiler},
-    file::{File, OnViolation, Switches, section, words},
+    file::{CheckedEntry, File, OnViolation, Switches, section, words},
     values::{Header, Host, Url, switch},
 };
 use crate::{
-    checks::{Authentication, Shadow, Stdio, Transports, UnknownHosts},
+    checks::{Authentication, Matcher, Shadow, Stdio, Transports, UnknownHosts},
     web::{HostPattern, Location, TlsPlan},
 };
 
@@ -44,6 +44,13 @@ section! {
         /// Hosts that do not serve MCP, and are left alone.
         ignore: Option<Vec<Host>>,
         unknown_hosts: Option<Unknown>,
+/// More programs to treat as MCP clients.
+clients: Option<Vec<CheckedEntry>>,
+/// Clients to leave alone: they get no trust in the CA, and their connections are not relayed.
+except_clients: Option<Vec<CheckedEntry>>,
+/// Relay clients' TLS even while no rule enforces, to see their messages.
+#[serde(default, deserialize_with = "switch")]
+inspect_clients: bool,
     }
 }
 
@@ -126,11 +133,20 @@ impl Compiler {
         }
     }
 
-    pub(super) fn tls(&mut self, section: &Tls, outer: Switches) {
+    pub(super) fn tls(&mut self, section: &Tls, outer: Switches) -> Compiled {
         let switches = section.switches().within(outer);
         if switches.enable == Some(false) {
-            return;
+            return Ok(());
         }
+        let matchers = |list: &Option<Vec<CheckedEntry>>| {
+            list.iter()
+                .flatten()
+                .map(|entry| Matcher::new(entry.0.clone()))
+                .collect::<Result<Vec<_>, _>>()
+        };
+        self.clients.listed.extend(matchers(&section.clients)?);
+        self.clients.excepted.extend(matchers(&section.except_clients)?);
+        self.clients.is_inspection_ordered |= section.inspect_clients;
         let hosts = |list: &Option<Vec<Host>>| {
             list.iter().flatten().map(|host| host.0.clone()).collect::<Vec<_>>()
         };
@@ -144,6 +160,7 @@ impl Compiler {
                 Switches { on_violation: Some(OnViolation::Block), ..switches },
             );
         }
+        Ok(())
     }
 
     pub(super) fn shadow(&mut self, file: &File) -> Compiled {

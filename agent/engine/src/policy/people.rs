@@ -187,10 +187,7 @@ impl Selector {
             })
             && self.stdio.as_ref().is_none_or(|matcher| matcher.matches(server, purpose))
             && self.url.as_ref().is_none_or(|url| {
-                server.remote().is_some_and(|remote| {
-                    url.admits(&remote.url)
-                        || (purpose == Purpose::Deny && remote.is_covered_by(url))
-                })
+                url.admits_server(server) || (purpose == Purpose::Deny && url.covers_server(server))
             })
     }
 

@@ -104,7 +104,6 @@ macro_rules! parsed {
     };
 }
 
-parsed!(Url(UrlPattern), "an http or https URL", UrlPattern::parse);
 parsed!(Host(HostPattern), "a host, with or without a port", HostPattern::parse);
 parsed!(Header(http::HeaderName), "the name of an HTTP header", |text: &str| text
     .trim()
@@ -349,4 +348,50 @@ pub(super) fn present_section<'de, D: Deserializer<'de>, T: Deserialize<'de> + D
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
     Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
+}
+
+/// A server's URL, alone or with the one client that the entry is for.
+#[derive(Clone)]
+pub(crate) struct Url(pub UrlPattern);
+
+schema!(Url, {
+    "description": "an http, https, ws or wss URL, in which the port may be *",
+    "type": ["string", "object"],
+    "properties": {"url": {"type": "string"}, "client": {"type": "string"}},
+    "required": ["url"],
+    "additionalProperties": false,
+});
+
+impl<'de> Deserialize<'de> for Url {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Narrowed {
+            url: Url,
+            client: Option<Text>,
+        }
+
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = Url;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("an http or https URL")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Url, E> {
+                UrlPattern::parse(text).map(Url).map_err(E::custom)
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, keys: A) -> Result<Url, A::Error> {
+                let Narrowed { mut url, client } =
+                    Narrowed::deserialize(de::value::MapAccessDeserializer::new(keys))?;
+                url.0.client = client.map(|client| client.0);
+                Ok(url)
+            }
+        }
+
+        deserializer.deserialize_any(Either)
+    }
 }

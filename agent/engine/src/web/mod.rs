@@ -4,13 +4,15 @@ pub(crate) mod mirrors;
 mod patterns;
 mod recognise;
 pub mod sse;
+pub mod websocket;
 pub mod wire;
 
 pub use mcpward_types::Location;
 pub use patterns::HostPattern;
 pub(crate) use patterns::UrlPattern;
 pub use recognise::{
-    SESSION_ID, accepts_events, is_event_stream, is_mcp, may_be_mcp, opens_a_session,
+    SESSION_ID, accepts_events, is_event_stream, is_mcp, may_be_mcp, may_open_legacy,
+    opens_a_session,
 };
 use serde::{Deserialize, Serialize};
 
@@ -20,8 +22,27 @@ pub enum Transport {
     Streamable,
     /// HTTP+SSE, of revision 2024-11-05.
     LegacySse,
+    WebSocket,
     /// TLS that is not terminated. Only the host is known.
     Opaque,
+    /// A model's vendor calls it, on the word of a request to the model.
+    Hosted,
+}
+
+impl Transport {
+    /// As events and the inventory have it.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Streamable | Self::Opaque | Self::Hosted => "http",
+            Self::LegacySse => "sse",
+            Self::WebSocket => "websocket",
+        }
+    }
+
+    /// Whether its messages are seen.
+    pub fn is_read(self) -> bool {
+        !matches!(self, Self::Opaque | Self::Hosted)
+    }
 }
 
 /// A server that is reached over the network.
@@ -35,6 +56,12 @@ pub struct Remote {
     pub authenticated: bool,
     /// The names of the headers in its first request that could hold a credential.
     pub credentials: Option<Vec<String>>,
+    /// It was seen through a tap, and not in the relay.
+    #[serde(default)]
+    pub is_tapped: bool,
+    /// For an opaque one that a client calls.
+    #[serde(default)]
+    pub unread: Option<crate::client::Unread>,
 }
 
 impl Remote {
@@ -46,11 +73,9 @@ impl Remote {
             transport: Transport::Opaque,
             authenticated: false,
             credentials: None,
+            is_tapped: false,
+            unread: None,
         }
-    }
-
-    pub(crate) fn is_covered_by(&self, pattern: &UrlPattern) -> bool {
-        [&self.url].into_iter().chain(&self.alias).any(|url| pattern.covers(url))
     }
 }
 
@@ -58,6 +83,8 @@ impl Remote {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TlsPlan {
     Terminate,
+    /// Terminate it if the server verifies and the client agrees, and otherwise pass it through.
+    Inspect,
     /// It serves MCP, and only connection rules apply.
     Opaque,
     /// The policy does not name it.

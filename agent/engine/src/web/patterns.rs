@@ -2,7 +2,11 @@
 
 use std::{fmt, net::IpAddr};
 
-use mcpward_types::location::{LOCAL, Location, default_port, host_key, host_text, path_key};
+use mcpward_types::location::{
+    ANY_PORT, LOCAL, Location, default_port, host_key, host_text, path_key,
+};
+
+use crate::identity::{Identity, Server, base_name};
 
 /// A host, `*.` and a domain, or `*`. Without a port it stands for every port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,16 +82,19 @@ pub(crate) struct UrlPattern {
     url: Location,
     host: HostPattern,
     path: String,
+    /// It stands only for this program's calls.
+    pub client: Option<String>,
 }
 
 impl UrlPattern {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let url = Location::parse(text)?;
+        let url = Location::parse_server(text)?;
         let path = path_key(&url.path);
         if path.trim_end_matches('*').contains('*') {
             return Err("a `*` in a URL's path must be its last character".into());
         }
-        Ok(Self { host: HostPattern::new(&url.host, Some(url.port))?, path, url })
+        let port = Some(url.port).filter(|&port| port != ANY_PORT);
+        Ok(Self { host: HostPattern::new(&url.host, port)?, path, url, client: None })
     }
 
     pub fn without_path(self) -> Self {
@@ -101,7 +108,8 @@ impl UrlPattern {
     /// The host at which a denial of it is looked for in TLS.
     pub fn denied_host(&self) -> Option<HostPattern> {
         let port = if self.has_default_port() { 443 } else { self.url.port };
-        (self.url.tls || port == 443).then(|| HostPattern { port: Some(port), ..self.host() })
+        (self.url.tls || port == 443)
+            .then(|| HostPattern { port: self.host.port.and(Some(port)), ..self.host() })
     }
 
     pub fn tls_host(&self) -> Option<HostPattern> {
@@ -118,16 +126,42 @@ impl UrlPattern {
             || self.path.strip_suffix('*').map_or_else(|| self.path == path_key(path), starts)
     }
 
+    /// Whether an entry that allows stands for this server and its caller.
+    pub fn admits_server(&self, server: &Server) -> bool {
+        server.remote().is_some_and(|remote| self.admits(&remote.url))
+            && self.has_client(server.identity())
+    }
+
+    /// The same for an entry that denies, which also takes in a URL that the request could be taken for.
+    pub fn covers_server(&self, server: &Server) -> bool {
+        let mut urls = server
+            .remote()
+            .into_iter()
+            .flat_map(|remote| [&remote.url].into_iter().chain(&remote.alias));
+        urls.any(|url| self.covers(url)) && self.has_client(server.identity())
+    }
+
+    fn has_client(&self, identity: &Identity) -> bool {
+        let file = identity.client_file.as_deref();
+        let names = [
+            identity.client.as_deref(),
+            identity.client_name.as_deref(),
+            file,
+            file.map(base_name),
+        ];
+        self.client.as_deref().is_none_or(|wanted| names.contains(&Some(wanted)))
+    }
+
     /// For an entry that allows. Not every server resolves `..`, so that never leads to one.
-    pub fn admits(&self, url: &Location) -> bool {
+    fn admits(&self, url: &Location) -> bool {
         let is_plain = self.path.is_empty()
             || !(url.path.contains("..") || url.path.to_lowercase().contains("%2e"));
         self.url.tls == url.tls && self.host.matches(url) && is_plain && self.has_path(&url.path)
     }
 
     /// For an entry that denies, which the other scheme does not escape.
-    pub fn covers(&self, url: &Location) -> bool {
-        let port = self.url.port == url.port
+    fn covers(&self, url: &Location) -> bool {
+        let port = self.host.port.is_none_or(|port| port == url.port)
             || (self.has_default_port() && url.port == default_port(url.tls));
         port && self.host.has_host(&url.host) && self.has_path(&url.path)
     }
@@ -135,7 +169,8 @@ impl UrlPattern {
 
 impl fmt::Display for UrlPattern {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.url.fmt(formatter)
+        self.url.fmt(formatter)?;
+        self.client.iter().try_for_each(|client| write!(formatter, " from {client}"))
     }
 }
 
@@ -164,6 +199,8 @@ mod tests {
             ("http://0.0.0.0:8001/mcp", "http://localhost:8001/mcp"),
             ("http://[::1]:8001/mcp", "http://0x7f.1:8001/mcp"),
             ("http://10.0.0.1", "http://[::ffff:10.0.0.1]"),
+            ("http://localhost:*", "http://127.0.0.1:41234/mcp"),
+            ("WSS://[::1]:*/mcp", "https://localhost/mcp"),
         ] {
             assert_eq!(both(entry, url), (true, true), "{entry} {url}");
         }

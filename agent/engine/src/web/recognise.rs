@@ -14,7 +14,7 @@ pub const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
 pub(super) const METHOD: HeaderName = HeaderName::from_static("mcp-method");
 const VERSION: HeaderName = HeaderName::from_static("mcp-protocol-version");
 
-fn mentions(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
+pub(super) fn mentions(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
     let has = |value: &[u8]| {
         value.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
     };
@@ -23,6 +23,14 @@ fn mentions(headers: &HeaderMap, name: HeaderName, word: &str) -> bool {
 
 pub fn accepts_events(request: &HeaderMap) -> bool {
     mentions(request, header::ACCEPT, "text/event-stream")
+}
+
+/// Whether this could be the first request of legacy SSE. Some clients ask for no type at all.
+pub fn may_open_legacy(method: &http::Method, request: &HeaderMap) -> bool {
+    let takes_anything = request.get_all(header::ACCEPT).iter().all(|accept| accept == "*/*");
+    let is_later =
+        [SESSION_ID, VERSION, header::UPGRADE].iter().any(|name| request.contains_key(name));
+    method == http::Method::GET && !is_later && (takes_anything || accepts_events(request))
 }
 
 pub fn is_event_stream(response: &HeaderMap) -> bool {

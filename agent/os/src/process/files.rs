@@ -17,6 +17,7 @@ use std::{
 use mcpward_types::{Launch, launchers};
 use nix::unistd::{self, Gid, Uid};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{Process, descriptors::reopen};
@@ -37,64 +38,62 @@ static READERS: Mutex<BTreeMap<u32, Arc<()>>> = Mutex::new(BTreeMap::new());
 /// Fills in `launch.fingerprint`, and `launch.digests` if asked. What cannot be read stays empty,
 /// and then matches no entry. `is_running` says that the process has not run another `execve` since.
 pub fn examine(process: &Process, launch: &mut Launch, is_running: bool, digests: bool) {
-    let ticket = {
-        let mut readers = lock(&READERS);
-        readers.retain(|_, tickets| Arc::strong_count(tickets) > 1);
-        readers.entry(launch.uid).or_default().clone()
-    };
-    let Some(view) = View::of(process, is_running)
-        .ok()
-        .filter(|_| Arc::strong_count(&ticket) <= MAX_READERS_PER_USER)
-    else {
+    let (Ok(view), Ok(rights)) = (View::of(process, is_running), Rights::of(process)) else {
         return;
     };
-    let (sender, receiver) = mpsc::channel();
     let mut examined = launch.clone();
-    let reader = thread::Builder::new().name("files".into()).spawn(move || {
-        let _ticket = ticket;
-        if view.become_owner().is_ok() {
-            view.examine(&mut examined, digests);
-            let _ = sender.send(examined);
-        }
-    });
-    if let (Ok(_), Ok(examined)) = (reader, receiver.recv_timeout(TIME_LIMIT)) {
+    let read = move || {
+        view.examine(&mut examined, digests);
+        examined
+    };
+    if let Some(examined) = rights.lend(read) {
         *launch = examined;
     }
 }
 
-/// The file system as one process sees it.
-struct View {
-    root: OwnedFd,
-    folder: PathBuf,
-    executable: Option<OwnedFd>,
-    mounts: u64,
-    status: procfs::process::Status,
+/// Whom the kernel takes a process for when it opens a file.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Rights {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
 }
 
-impl View {
-    fn of(process: &Process, is_running: bool) -> io::Result<Self> {
-        let handle = |entry| {
-            rustix::fs::open(process.path(entry), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+impl Rights {
+    pub fn of(process: &Process) -> io::Result<Self> {
+        let status = process.status()?;
+        Ok(Self { uid: status.fuid, gid: status.fgid, groups: status.groups })
+    }
+
+    /// Runs `work` on a thread that has these rights to files. `None` if that does not end in time.
+    pub fn lend<T: Send + 'static>(self, work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+        let ticket = {
+            let mut readers = lock(&READERS);
+            readers.retain(|_, tickets| Arc::strong_count(tickets) > 1);
+            readers.entry(self.uid).or_default().clone()
         };
-        let (root, folder) =
-            (fs::read_link(process.path("root"))?, fs::read_link(process.path("cwd"))?);
-        Ok(Self {
-            root: handle("root")?,
-            folder: Path::new("/").join(folder.strip_prefix(root).unwrap_or(&folder)),
-            executable: handle("exe").ok().filter(|_| is_running),
-            mounts: fs::metadata(process.path("ns/mnt"))?.ino(),
-            status: process.status()?,
-        })
+        if Arc::strong_count(&ticket) > MAX_READERS_PER_USER {
+            return None;
+        }
+        let (sender, receiver) = mpsc::channel();
+        let read = move || {
+            let _ticket = ticket;
+            if self.assume().is_ok() {
+                let _ = sender.send(work());
+            }
+        };
+        thread::Builder::new().name("files".into()).spawn(read).ok()?;
+        receiver.recv_timeout(TIME_LIMIT).ok()
     }
 
     /// Changes only this thread, and only for files: the user gains no right to signal it.
-    fn become_owner(&self) -> io::Result<()> {
+    fn assume(&self) -> io::Result<()> {
         if rustix::process::geteuid().is_root() {
             let groups: Vec<_> =
-                self.status.groups.iter().map(|&gid| rustix::thread::Gid::from_raw(gid)).collect();
+                self.groups.iter().map(|&gid| rustix::thread::Gid::from_raw(gid)).collect();
             rustix::thread::set_thread_groups(&groups)?;
-            unistd::setfsgid(Gid::from_raw(self.status.fgid));
-            let owner = Uid::from_raw(self.status.fuid);
+            unistd::setfsgid(Gid::from_raw(self.gid));
+            let owner = Uid::from_raw(self.uid);
             unistd::setfsuid(owner);
             // The call reports no error, but a second one returns what the first left.
             if unistd::setfsuid(owner) != owner {
@@ -103,11 +102,53 @@ impl View {
         }
         Ok(())
     }
+}
+
+impl Process {
+    /// Opens an entry of its folder in `/proc` as a handle, which reads nothing.
+    pub fn handle(&self, entry: &str) -> io::Result<OwnedFd> {
+        Ok(rustix::fs::open(self.path(entry), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
+    /// Returns where the link `cwd` or `exe` leads, inside its root.
+    pub fn link(&self, entry: &str) -> io::Result<PathBuf> {
+        let (root, target) = (fs::read_link(self.path("root"))?, fs::read_link(self.path(entry))?);
+        Ok(Path::new("/").join(target.strip_prefix(root).unwrap_or(&target)))
+    }
+}
+
+/// Opens `path` as a handle, as a process with this root would find it.
+pub fn find_in(root: &OwnedFd, path: &Path) -> Option<OwnedFd> {
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    let open =
+        || rustix::fs::openat2(root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve);
+    // The kernel gives up on `..` whenever anything on the host is renamed meanwhile.
+    std::iter::repeat_with(open)
+        .take(16)
+        .find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))?
+        .ok()
+}
+
+/// The file system as one process sees it.
+struct View {
+    root: OwnedFd,
+    folder: PathBuf,
+    executable: Option<OwnedFd>,
+    mounts: u64,
+}
+
+impl View {
+    fn of(process: &Process, is_running: bool) -> io::Result<Self> {
+        Ok(Self {
+            root: process.handle("root")?,
+            folder: process.link("cwd")?,
+            executable: process.handle("exe").ok().filter(|_| is_running),
+            mounts: fs::metadata(process.path("ns/mnt"))?.ino(),
+        })
+    }
 
     fn find(&self, path: &str) -> Option<OwnedFd> {
-        let (flags, resolve) =
-            (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS);
-        rustix::fs::openat2(&self.root, self.folder.join(path), flags, Mode::empty(), resolve).ok()
+        find_in(&self.root, &self.folder.join(path))
     }
 
     fn examine(mut self, launch: &mut Launch, digests: bool) {

@@ -12,7 +12,7 @@ use std::{
 };
 
 use mcpward_common::arch::Sleep;
-use mcpward_types::Launch;
+use mcpward_types::{Launch, program::Runtime};
 use rustix::{
     event::{PollFd, PollFlags},
     process::{self as calls, Pid, PidfdFlags, PidfdGetfdFlags, Signal},
@@ -53,6 +53,15 @@ impl Process {
         let args =
             self.procfs().ok()?.cmdline().ok()?.into_iter().skip(1).take(MAX_ARGUMENTS).collect();
         Some(Launch { command, args, ..Launch::default() })
+    }
+
+    /// Returns its [`mcpward_types::program::Program::file`], going by the name of its executable.
+    pub fn program_file(&self, launch: &Launch) -> Option<String> {
+        let file = match Runtime::by_name(&launch.command) {
+            Some(runtime) => runtime.entry(&launch.args)?.file(&self.link("cwd").ok()?),
+            None => self.link("exe").ok()?.display().to_string(),
+        };
+        Some(file).filter(|file| !file.is_empty())
     }
 
     pub fn path(&self, entry: &str) -> PathBuf {

@@ -178,3 +178,14 @@ pub fn unshare_mounts() -> io::Result<()> {
     // SAFETY: only `CLONE_FILES` could take descriptors from other threads, and it is not asked for.
     Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }?)
 }
+
+/// Returns `true` in the child, which nobody need wait for. The process must have one thread.
+pub fn fork_unwatched() -> io::Result<bool> {
+    // SAFETY: ignoring a signal runs no code. With one thread, the child's copy of memory is whole, and
+    // no lock in it is held.
+    let forked = unsafe {
+        signal::signal(Signal::SIGCHLD, SigHandler::SigIgn)?;
+        unistd::fork()?
+    };
+    Ok(forked.is_child())
+}

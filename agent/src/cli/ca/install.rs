@@ -9,7 +9,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use mcpward_supervisor::ca::{Authority, java, to_pem};
+use mcpward_supervisor::ca::{Authority, to_pem};
+use mcpward_worker::examiner::keystore;
 
 struct Store {
     anchors: &'static str,
@@ -77,7 +78,7 @@ impl System {
             )
             .certs;
             roots.push(authority.certificate.clone());
-            files.push((self.root.join(OWN_JAVA_STORE), java::store(&roots)));
+            files.push((self.root.join(OWN_JAVA_STORE), keystore::write(&roots)));
             java_store = Path::new("/").join(OWN_JAVA_STORE);
         }
         let settings = [

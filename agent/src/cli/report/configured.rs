@@ -12,54 +12,17 @@ use std::{
 use anyhow::Result;
 use mcpward_engine::{
     identity::{Launch, base_name},
-    inventory::{Profile, configs},
+    inventory::{
+        Profile, configs,
+        configs::{FILES, SYSTEM_FILES},
+    },
 };
 use mcpward_os::{Invalid, log::say};
 
 use super::servers::{Entry, Standing};
 
-/// Below a home folder or a project's. One that ends in `/` is a folder of them.
-const FILES: [&str; 35] = [
-    ".mcp.json",
-    "mcp.json",
-    "claude_desktop_config.json",
-    "opencode.json",
-    "opencode.jsonc",
-    ".claude.json",
-    ".amazonq/mcp.json",
-    ".amazonq/cli-agents/",
-    ".aws/amazonq/mcp.json",
-    ".aws/amazonq/cli-agents/",
-    ".codeium/windsurf/mcp_config.json",
-    ".codex/config.toml",
-    ".config/Claude/claude_desktop_config.json",
-    ".config/Code/User/globalStorage/saoudrizwan.claude-dev/settings/cline_mcp_settings.json",
-    ".config/Code/User/mcp.json",
-    ".config/Code/User/settings.json",
-    ".config/amp/settings.json",
-    ".config/goose/config.yaml",
-    ".config/opencode/opencode.json",
-    ".config/opencode/opencode.jsonc",
-    ".config/zed/settings.json",
-    ".continue/config.yaml",
-    ".continue/mcpServers/",
-    ".copilot/mcp-config.json",
-    ".cursor/mcp.json",
-    ".gemini/settings.json",
-    ".kiro/settings/mcp.json",
-    ".lmstudio/mcp.json",
-    ".qwen/settings.json",
-    ".roo/mcp.json",
-    ".vscode-server/data/User/mcp.json",
-    ".vscode/mcp.json",
-    ".vscode/settings.json",
-    ".windsurf/mcp.json",
-    ".zed/settings.json",
-];
 /// Folders that hold projects or plugins, though they are hidden.
 const HIDDEN_PROJECTS: [&str; 3] = [".claude/plugins", ".gemini/extensions", ".kiro/powers"];
-const SYSTEM_FILES: [&str; 2] =
-    ["/etc/claude-code/managed-mcp.json", "/etc/gemini-cli/settings.json"];
 const EXTENSIONS: [&str; 5] = ["json", "jsonc", "toml", "yaml", "yml"];
 /// How far below each starting point projects are looked for.
 const MAX_DEPTH: usize = 4;

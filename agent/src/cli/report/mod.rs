@@ -1,6 +1,7 @@
 //! The commands that report on what the agent has seen.
 
 pub mod approvals;
+pub mod clients;
 pub mod configured;
 pub mod doctor;
 pub mod events;

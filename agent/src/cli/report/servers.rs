@@ -29,6 +29,8 @@ pub struct Entry {
     pub first_seen: Option<String>,
     pub last_seen: Option<String>,
     pub calls: i64,
+    /// How often it was reached without its messages being seen.
+    pub connections: i64,
     /// The client configuration files that name it.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub configured_in: BTreeSet<String>,
@@ -58,6 +60,7 @@ impl Entry {
             first_seen: None,
             last_seen: None,
             calls: 0,
+            connections: 0,
             configured_in,
             sightings,
         }
@@ -77,7 +80,17 @@ impl Entry {
             self.first_seen.take().into_iter().chain([timestamp(sighting.first_seen)]).min();
         self.last_seen = self.last_seen.take().max(Some(timestamp(sighting.last_seen)));
         self.calls += sighting.calls;
+        self.connections += sighting.connections;
         self.sightings.push(sighting);
+    }
+
+    /// Its calls, or its connections where those are all that was seen.
+    fn traffic(&self) -> String {
+        match (self.calls, self.connections) {
+            (0, 1) => "1 connection".into(),
+            (0, connections @ 2..) => format!("{connections} connections"),
+            (calls, _) => calls.to_string(),
+        }
     }
 
     /// Its coverage now, and under enforcement.
@@ -139,7 +152,7 @@ pub fn list(source: &Source, configured: Option<&[std::path::PathBuf]>, json: bo
                 entry.server.transport.clone(),
                 now.replace('_', " "),
                 later.into(),
-                entry.calls.to_string(),
+                entry.traffic(),
                 entry.last_seen.clone().unwrap_or_default(),
                 short(&joined(&entry.users), 24),
                 short(&entry.server.place(), 72),
@@ -235,6 +248,13 @@ fn describe(Detailed { entry, callers }: &Detailed) -> String {
         ("First seen", text(&entry.first_seen)),
         ("Last seen", text(&entry.last_seen)),
         ("Calls", entry.calls.to_string()),
+        (
+            "Unread connections",
+            Some(entry.connections)
+                .filter(|&count| count > 0)
+                .map(|count| count.to_string())
+                .unwrap_or_default(),
+        ),
     ]);
     let row = |caller: &Caller| {
         let (container, state) = (

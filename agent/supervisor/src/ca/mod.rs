@@ -1,8 +1,6 @@
 //! This host's certificate authority. Its key never leaves the supervisor and the `ca` command.
 
 mod issuer;
-pub mod java;
-pub mod trust;
 
 use std::{
     fs,
@@ -16,7 +14,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair, KeyUsagePurpose,
 };
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls_pki_types::{CertificateDer, pem::PemObject};
 use sha2::{Digest, Sha256};
 
 pub(crate) use self::issuer::Issuer;

@@ -1,161 +1,119 @@
-//! The listeners that the connect gate sends known endpoints to: one for each network namespace
-//! and address family.
+//! A connection that the connect gate has sent to the relay, and whose SYN the probes withhold.
+//!
+//! The real server is dialled first, so that the client's `connect` succeeds, fails or waits as it would
+//! have. A client that tries several addresses in turn depends on that. Then the supervisor connects to the
+//! client's own socket, which TCP takes for a simultaneous open (RFC 9293, section 3.5).
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::{HashMap, HashSet},
     io,
-    net::{TcpListener, TcpStream},
+    net::{SocketAddr, TcpStream},
     os::fd::OwnedFd,
-    sync::{Arc, Mutex},
+    sync::Mutex,
     time::{Duration, Instant},
 };
 
-use mcpward_common::flow::{Arrival, Endpoint, Origin};
-use mcpward_os::{lock, process::Process};
-use rustix::event::PollFlags;
+use mcpward_common::flow::{Endpoint, Origin, RELAY_PORT, Withheld, stage};
+use mcpward_os::{lock, process::Process, sys};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use super::{hand_over, listen, route::Route, wait_for};
-use crate::{Agent, dispatch};
+use super::{find, hand_over, in_namespace, repair, route::Route};
+use crate::Agent;
 
-/// A listener keeps its namespace alive, so it must not long outlast its use. An endpoint that was
-/// forgotten meets the first-send gate again.
+/// An endpoint that was forgotten meets the first-send gate again.
 const IDLE: Duration = Duration::from_secs(60);
-const LOOK_EVERY: Duration = Duration::from_secs(5);
 const MAX_ENDPOINTS_PER_USER: usize = 256;
-const MAX_LISTENERS: usize = 1024;
+/// How long the client's socket gets to answer over loopback.
+const CALL_BACK_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The namespace's cookie, and whether it is for IPv4.
-type Key = (u64, bool);
-
+/// The addresses that are known to serve MCP, at which every program's connections go to the relay.
 #[derive(Default)]
-pub struct Relays(Mutex<HashMap<Key, Relay>>);
-
-struct Relay {
-    port: u16,
+pub struct Endpoints {
     /// Each with the time of its last use.
-    endpoints: HashMap<Endpoint, Instant>,
+    known: Mutex<HashMap<Endpoint, Instant>>,
+    /// The inodes of the sockets that are being answered. TCP repeats its SYN meanwhile.
+    answering: Mutex<HashSet<u64>>,
 }
 
-fn keys(origin: &Origin) -> (Key, Endpoint) {
-    let Origin { network, destination, uid, .. } = *origin;
-    ((network, destination.is_v4()), Endpoint { network, destination, uid })
+fn endpoint(origin: &Origin) -> Endpoint {
+    Endpoint { network: origin.network, destination: origin.destination, uid: origin.uid }
 }
 
-impl Relays {
-    /// If this fails, the first-send gate goes on doing the work.
-    pub fn learn(agent: &Arc<Agent>, route: &Route) {
-        if let Err(error) = Self::try_learn(agent, route) {
-            tracing::debug!("the connect gate does not take {}: {error}", route.destination());
+impl Endpoints {
+    /// If there is no room, the first-send gate goes on doing the work.
+    pub fn learn(&self, agent: &Agent, origin: &Origin) {
+        let mut known = lock(&self.known);
+        if known.keys().filter(|other| other.uid == origin.uid).count() < MAX_ENDPOINTS_PER_USER
+            && lock(&agent.probes.network.endpoints).insert(endpoint(origin), 1, 0).is_ok()
+        {
+            known.insert(endpoint(origin), Instant::now());
         }
     }
 
-    fn try_learn(agent: &Arc<Agent>, route: &Route) -> io::Result<()> {
-        let (key, endpoint) = keys(&route.origin);
-        let mut relays = lock(&agent.connections.relays.0);
-        let is_full = relays.len() == MAX_LISTENERS;
-        let relay = match relays.entry(key) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(_) if is_full => {
-                return Err(io::Error::other("there are too many listeners"));
-            }
-            Entry::Vacant(entry) => {
-                let (listener, namespace) =
-                    (listen(&route.namespace, route.destination())?, route.namespace.clone());
-                let port = listener.local_addr()?.port();
-                dispatch::spawn(agent, "relay port", move |agent| {
-                    serve(agent, key, port, &listener, &namespace)
-                })?;
-                entry.insert(Relay { port, endpoints: HashMap::new() })
-            }
-        };
-        if relay.endpoints.keys().filter(|other| other.uid == endpoint.uid).count()
-            >= MAX_ENDPOINTS_PER_USER
-        {
-            return Err(io::Error::other("its user has too many endpoints"));
-        }
-        relay.endpoints.insert(endpoint, Instant::now());
-        lock(&agent.probes.network.endpoints)
-            .insert(endpoint, u32::from(relay.port), 0)
-            .map_err(io::Error::other)
-    }
-
-    pub fn forget(&self, agent: &Agent, route: &Route) {
-        let (key, endpoint) = keys(&route.origin);
-        if lock(&self.0).get_mut(&key).and_then(|relay| relay.endpoints.remove(&endpoint)).is_some()
-        {
+    pub fn sweep(&self, agent: &Agent) {
+        for (endpoint, _) in lock(&self.known).extract_if(|_, used| used.elapsed() > IDLE) {
             let _ = lock(&agent.probes.network.endpoints).remove(&endpoint);
         }
     }
-
-    fn touch(&self, origin: &Origin) {
-        let (key, endpoint) = keys(origin);
-        if let Some(used) =
-            lock(&self.0).get_mut(&key).and_then(|relay| relay.endpoints.get_mut(&endpoint))
-        {
-            *used = Instant::now();
-        }
-    }
-
-    /// Forgets idle endpoints. Returns whether the listener is still needed. It is kept for one more
-    /// round after its last endpoint, for connections that are on their way.
-    fn sweep(&self, agent: &Agent, key: Key) -> bool {
-        let mut relays = lock(&self.0);
-        let Some(relay) = relays.get_mut(&key).filter(|relay| !relay.endpoints.is_empty()) else {
-            relays.remove(&key);
-            return false;
-        };
-        for (endpoint, _) in relay.endpoints.extract_if(|_, used| used.elapsed() > IDLE) {
-            let _ = lock(&agent.probes.network.endpoints).remove(&endpoint);
-        }
-        true
-    }
 }
 
-fn serve(
-    agent: &Arc<Agent>,
-    key: Key,
-    port: u16,
-    listener: &TcpListener,
-    namespace: &Arc<OwnedFd>,
-) {
-    let mut swept = Instant::now();
-    loop {
-        if swept.elapsed() >= LOOK_EVERY {
-            swept = Instant::now();
-            if !agent.connections.relays.sweep(agent, key) {
-                return;
-            }
-        }
-        if !wait_for(listener, PollFlags::IN, LOOK_EVERY) {
-            continue;
-        }
-        let Ok((client, source)) = listener.accept() else {
-            // Out of descriptors, most likely.
-            std::thread::sleep(Duration::from_millis(10));
-            continue;
-        };
-        let arrival = Arrival { network: key.0, source: source.into(), relay_port: port.into() };
-        let Some(origin) = agent.probes.network.take_arrival(&arrival) else {
-            refuse(&client);
-            continue;
-        };
-        agent.connections.relays.touch(&origin);
-        let caller = Process::open(origin.pid).ok();
-        let route = Route {
-            origin,
-            namespace: namespace.clone(),
-            caller,
-            source: None,
-            certificates: 0.into(),
-        };
-        // On failure the connection closes, and nothing has passed.
-        let _ = dispatch::spawn(agent, "arrival", move |agent| {
-            drop(hand_over(agent, route, client, None, &[]))
-        });
+pub fn settle(agent: &Agent, syn: &Withheld) {
+    let endpoints = &agent.connections.endpoints;
+    if !lock(&endpoints.answering).insert(syn.inode) {
+        return;
     }
+    if let Some(used) = lock(&endpoints.known).get_mut(&endpoint(&syn.origin)) {
+        *used = Instant::now();
+    }
+    // Most often the client has given up. Otherwise its next SYN is another try.
+    if let Err(error) = answer(agent, syn) {
+        tracing::debug!("a connection of process {} was not relayed: {error}", syn.origin.pid);
+    }
+    lock(&endpoints.answering).remove(&syn.inode);
 }
 
-/// The kernel has no record of where this connection was going, so someone dialled the port itself.
-fn refuse(client: &TcpStream) {
-    let _ = rustix::net::sockopt::set_socket_linger(client, Some(Duration::ZERO));
+fn answer(agent: &Agent, syn: &Withheld) -> io::Result<()> {
+    let client = SocketAddr::from(syn.peer);
+    let caller = Process::open(syn.origin.pid).ok();
+    let (namespace, ours) = socket_beside(agent, syn, caller.as_ref())?;
+    agent.probes.network.set_stage(&ours, syn.origin, stage::UPSTREAM)?;
+    let loopback = super::loopback(syn.origin.destination.into());
+    let route = Route::new(syn.origin, syn.inode, namespace, caller);
+    let server = match route.dial(agent) {
+        Ok(server) => server,
+        Err(error) if error.kind() == io::ErrorKind::TimedOut => return Err(error),
+        Err(_) => return repair::refuse(ours, (loopback, RELAY_PORT).into(), client, syn.sequence),
+    };
+    repair::bind_regardless(&ours, (loopback, RELAY_PORT).into())?;
+    super::connect(&ours, client, CALL_BACK_TIMEOUT)?;
+    hand_over(agent, route, TcpStream::from(ours), Some(server), &[])
+}
+
+/// Returns the network namespace of the client's socket, and a new socket in it.
+fn socket_beside(
+    agent: &Agent,
+    syn: &Withheld,
+    caller: Option<&Process>,
+) -> io::Result<(OwnedFd, OwnedFd)> {
+    let family =
+        if syn.origin.destination.is_v4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let open = |namespace: OwnedFd| {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = in_namespace(&namespace, || {
+            Ok(rustix::net::socket_with(family, SocketType::STREAM, flags, None)?)
+        })?;
+        let cookie: u64 = sys::net::option(&socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE)?;
+        if cookie == syn.origin.network {
+            Ok((namespace, socket))
+        } else {
+            Err(io::Error::other("another namespace"))
+        }
+    };
+    // Nearly always the process's own, which spares the search for its socket.
+    let own = caller
+        .and_then(|caller| open(std::fs::File::open(caller.path("ns/net")).ok()?.into()).ok());
+    own.map(Ok).unwrap_or_else(|| {
+        let (_, socket) = find(agent, syn.origin.pid, syn.inode).ok_or(io::ErrorKind::NotFound)?;
+        open(sys::net::namespace(&socket)?)
+    })
 }

@@ -2,6 +2,7 @@
 
 mod connect_gate;
 mod repair;
+pub mod review;
 mod route;
 pub mod send_gate;
 mod takeover;
@@ -21,9 +22,9 @@ use mcpward_os::{
 };
 use rustix::{process::Signal, thread::LinkNameSpaceType};
 
-use self::{connect_gate::Relays, route::Route};
+use self::{connect_gate::Endpoints, route::Route};
 pub use self::{
-    route::caller,
+    route::{caller, serves_itself},
     send_gate::{find, push},
 };
 use super::{
@@ -38,7 +39,7 @@ const MAX_CERTIFICATES: u32 = 2;
 #[derive(Default)]
 pub struct Connections {
     routes: Mutex<HashMap<SessionId, (Arc<Route>, Ticket)>>,
-    relays: Relays,
+    pub endpoints: Endpoints,
 }
 
 impl Connections {
@@ -63,17 +64,16 @@ impl Connections {
 /// and `server` the connection that it had made.
 fn hand_over(
     agent: &Agent,
-    route: Route,
+    mut route: Route,
     client: TcpStream,
     server: Option<OwnedFd>,
     first: &[u8],
 ) -> io::Result<()> {
-    super::taps::tls::probe_relayed(agent, &route.origin, first);
+    route.client = crate::clients::of(agent, route.origin.pid);
     let (id, ticket) = (agent.sessions.next_id(), quota::CONNECTIONS.take(route.origin.uid)?);
     let message = ToWorker::Connection {
         id,
-        caller: route.identity(),
-        network: route.origin.network,
+        caller: route.describe(agent),
         destination: route.destination(),
         has_server: server.is_some(),
     };
@@ -103,16 +103,19 @@ pub fn grant(
         .get(connection)
         .ok_or_else(|| anyhow::anyhow!("the connection has closed"));
     let granted = route.and_then(|route| match favour {
-        Favour::Dial => {
-            // The client should see for itself, next time, that nothing is there.
-            let socket = route
-                .dial(agent)
-                .inspect_err(|_| agent.connections.relays.forget(agent, &route))?;
-            Ok((Vec::new(), Some(socket)))
-        }
+        Favour::Dial => Ok((Vec::new(), Some(route.dial(agent)?))),
         Favour::Learn => {
-            Relays::learn(agent, &route);
+            agent.connections.endpoints.learn(agent, &route.origin);
             Ok(Default::default())
+        }
+        Favour::Roots => {
+            let roots = route.client.as_ref().and_then(|client| client.roots());
+            Ok((roots.unwrap_or_default().into(), None))
+        }
+        Favour::Tap { host } => {
+            let is_tapped =
+                crate::taps::tls::probe_relayed(agent, &route.origin, route.inode, &host);
+            Ok((Vec::from_iter(is_tapped.then_some(1)), None))
         }
         Favour::Certificate { host } => {
             anyhow::ensure!(
@@ -154,31 +157,51 @@ pub fn kill_caller(agent: &Agent, connection: SessionId) {
         .for_each(|caller| caller.signal(Signal::KILL));
 }
 
-/// A listener on the loopback address that a socket to `destination` can reach.
-fn listen(namespace: &OwnedFd, destination: SocketAddr) -> io::Result<TcpListener> {
-    const BACKLOG: i32 = 4096;
-    let ip: IpAddr =
-        if destination.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
-    // On a thread that then ends, so that nothing else of ours ever runs in that namespace.
-    let bind = || {
+/// Returns the loopback address that a socket to `destination` can reach.
+fn loopback(destination: SocketAddr) -> IpAddr {
+    if destination.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
+}
+
+/// Runs `work` on a thread that then ends, so that nothing else of ours ever runs in that namespace.
+fn in_namespace<T: Send>(
+    namespace: &OwnedFd,
+    work: impl FnOnce() -> io::Result<T> + Send,
+) -> io::Result<T> {
+    let enter = || {
         rustix::thread::move_into_link_name_space(
             namespace.as_fd(),
             Some(LinkNameSpaceType::Network),
         )?;
-        TcpListener::bind((ip, 0))
+        work()
     };
-    let bound = thread::scope(|scope| {
+    thread::scope(|scope| {
         thread::Builder::new()
-            .spawn_scoped(scope, bind)?
+            .spawn_scoped(scope, enter)?
             .join()
             .map_err(|_| io::Error::other("a thread failed"))?
-    });
-    let listener = bound.map_err(|error| {
-        io::Error::other(format!("its network namespace has no working loopback ({error})"))
-    })?;
-    rustix::net::listen(&listener, BACKLOG)?;
+    })
+}
+
+/// A listener for a socket that was connected to `destination`.
+fn listen(namespace: &OwnedFd, destination: SocketAddr) -> io::Result<TcpListener> {
+    let listener = in_namespace(namespace, || TcpListener::bind((loopback(destination), 0)))
+        .map_err(|error| {
+            io::Error::other(format!("its network namespace has no working loopback ({error})"))
+        })?;
     listener.set_nonblocking(true)?;
     Ok(listener)
+}
+
+/// Connects a socket that does not block.
+fn connect(socket: &OwnedFd, address: SocketAddr, patience: std::time::Duration) -> io::Result<()> {
+    use rustix::{event::PollFlags, io::Errno};
+    match rustix::net::connect(socket, &address) {
+        Err(Errno::INPROGRESS) if !wait_for(socket, PollFlags::OUT, patience) => {
+            Err(Errno::TIMEDOUT.into())
+        }
+        Err(Errno::INPROGRESS) => Ok(rustix::net::sockopt::socket_error(socket)??),
+        result => Ok(result?),
+    }
 }
 
 /// Whether a descriptor became ready in time.

@@ -140,3 +140,22 @@ impl Connection {
         set(heir, TCP_REPAIR, OFF_WITHOUT_PROBE)
     }
 }
+
+/// Binds to an address that any number of other sockets have, or listen on. Repair mode skips those checks.
+pub fn bind_regardless(socket: &OwnedFd, address: SocketAddr) -> io::Result<()> {
+    set(socket, TCP_REPAIR, 1)?;
+    rustix::net::bind(socket, &address)?;
+    set(socket, TCP_REPAIR, OFF_WITHOUT_PROBE)
+}
+
+/// Makes a client's `connect` to `own` fail with `ECONNREFUSED`. Only a reset that acknowledges its SYN does
+/// that, so `next` is the sequence number after that SYN.
+pub fn refuse(socket: OwnedFd, own: SocketAddr, client: SocketAddr, next: u32) -> io::Result<()> {
+    set(&socket, TCP_REPAIR, 1)?;
+    set(&socket, TCP_REPAIR_QUEUE, RECEIVE_QUEUE)?;
+    set(&socket, TCP_QUEUE_SEQ, next)?;
+    rustix::net::bind(&socket, &own)?;
+    rustix::net::connect(&socket, &client)?;
+    set(&socket, TCP_REPAIR, OFF_WITHOUT_PROBE)?;
+    Ok(sockopt::set_socket_linger(&socket, Some(std::time::Duration::ZERO))?)
+}

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, SocketAddr, TcpStream},
     os::fd::{AsFd, OwnedFd},
     sync::{Arc, atomic::AtomicU32},
     time::Duration,
@@ -10,6 +10,7 @@ use std::{
 
 use mcpward_common::flow::{Origin, stage};
 use mcpward_os::{
+    ipc::Caller,
     process::{
         Process,
         child::user_name,
@@ -19,17 +20,18 @@ use mcpward_os::{
     sys::Credentials,
 };
 use mcpward_types::{Identity, Launch};
-use rustix::{event::PollFlags, io::Errno};
 
-use super::wait_for;
-use crate::Agent;
+use crate::{Agent, clients::Known};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Route {
     pub origin: Origin,
-    pub namespace: Arc<OwnedFd>,
+    /// Of the client's socket.
+    pub inode: u64,
+    pub namespace: OwnedFd,
     pub caller: Option<Process>,
+    pub client: Option<Arc<Known>>,
     /// The address that the client had bound its socket to.
     pub source: Option<IpAddr>,
     /// How many the worker has asked for.
@@ -45,6 +47,7 @@ pub fn caller(process: Option<&Process>, pid: u32, uid: u32, name: &str) -> Iden
     Identity {
         pid: Some(pid),
         client: Some(launch.program()).filter(|program| !program.is_empty()),
+        client_file: process.and_then(|process| process.program_file(&launch)),
         container: origin.container.clone(),
         pod: origin.cgroup.as_deref().and_then(pod_in),
         origin,
@@ -53,7 +56,50 @@ pub fn caller(process: Option<&Process>, pid: u32, uid: u32, name: &str) -> Iden
     }
 }
 
+/// Whether `address` is a port that the kernel chose for a listener of this very process.
+pub fn serves_itself(process: &Process, address: SocketAddr) -> bool {
+    /// The usual start of `net.ipv4.ip_local_port_range`.
+    const FIRST_CHOSEN_PORT: u16 = 32768;
+    /// A program that serves itself starts to listen early.
+    const MAX_SOCKETS: usize = 32;
+    let listens = |socket: TcpStream| {
+        rustix::net::sockopt::socket_acceptconn(&socket) == Ok(true)
+            && socket.local_addr().is_ok_and(|own| own.port() == address.port())
+    };
+    address.ip().is_loopback()
+        && address.port() >= FIRST_CHOSEN_PORT
+        && process
+            .streams()
+            .filter(|stream| stream.is_socket)
+            .take(MAX_SOCKETS)
+            .flat_map(|stream| process.take(stream.number))
+            .map(TcpStream::from)
+            .any(listens)
+}
+
 impl Route {
+    pub fn new(origin: Origin, inode: u64, namespace: OwnedFd, caller: Option<Process>) -> Self {
+        Self {
+            origin,
+            inode,
+            namespace,
+            caller,
+            client: None,
+            source: None,
+            certificates: 0.into(),
+        }
+    }
+
+    pub fn describe(&self, agent: &Agent) -> Caller {
+        let mut identity = self.identity();
+        identity.client_name = self.client.as_ref().map(|client| client.name());
+        identity.serves_itself =
+            self.caller.as_ref().is_some_and(|caller| serves_itself(caller, self.destination()));
+        let client =
+            self.client.as_ref().map(|client| client.describe(agent, self.caller.as_ref()));
+        Caller { identity, network: self.origin.network, client }
+    }
+
     pub fn destination(&self) -> SocketAddr {
         self.origin.destination.into()
     }
@@ -72,7 +118,8 @@ impl Route {
         let groups = self
             .caller
             .as_ref()
-            .and_then(|caller| caller.status().ok())
+            // Once it is gone, its pid may be another's.
+            .and_then(|caller| caller.status().ok().filter(|_| caller.is_alive()))
             .map(|status| status.groups);
         let owner = Credentials {
             uid: origin.uid.into(),
@@ -98,13 +145,7 @@ impl Route {
         if let Some(source) = self.source {
             rustix::net::bind(&socket, &SocketAddr::new(source, 0))?;
         }
-        match rustix::net::connect(&socket, &destination) {
-            Err(Errno::INPROGRESS) if !wait_for(&socket, PollFlags::OUT, CONNECT_TIMEOUT) => {
-                Err(Errno::TIMEDOUT)?
-            }
-            Err(Errno::INPROGRESS) => rustix::net::sockopt::socket_error(&socket)??,
-            result => result?,
-        }
+        super::connect(&socket, destination, CONNECT_TIMEOUT)?;
         Ok(socket)
     }
 }

@@ -10,10 +10,13 @@ use mcpward_os::{
 };
 use procfs::net::TcpState;
 
-use super::{connect_gate::Relays, hand_over, listen, repair::Snapshot, route::Route, takeover};
+use super::{hand_over, listen, repair::Snapshot, route::Route, takeover};
 use crate::{Agent, tracee::Tracee};
 
 pub fn settle(agent: &Arc<Agent>, withheld: Withheld) {
+    if withheld.reason == reason::CONNECTING {
+        return super::connect_gate::settle(agent, &withheld);
+    }
     if let Err(error) = try_settle(agent, withheld) {
         let (pid, fate) = (
             withheld.origin.pid,
@@ -29,7 +32,7 @@ pub fn settle(agent: &Arc<Agent>, withheld: Withheld) {
 
 fn try_settle(
     agent: &Arc<Agent>,
-    Withheld { mut origin, inode, peer, reason }: Withheld,
+    Withheld { mut origin, inode, peer, reason, .. }: Withheld,
 ) -> io::Result<()> {
     if reason == reason::PAUSE {
         thread::sleep(Duration::from_nanos(PAUSE_NS));
@@ -51,14 +54,8 @@ fn try_settle(
         origin.gid = owner.status()?.fgid;
     }
     origin.pid = owner.pid();
-    let mut route = Route {
-        origin,
-        namespace: Arc::new(sys::net::namespace(&socket)?),
-        caller: Process::open(owner.pid()).ok(),
-        source: None,
-        certificates: 0.into(),
-    };
-
+    let mut route =
+        Route::new(origin, inode, sys::net::namespace(&socket)?, Process::open(owner.pid()).ok());
     let prepare = || {
         if reason == reason::LATE {
             return Err(io::Error::other(
@@ -94,7 +91,7 @@ fn try_settle(
         return release(origin, stage::RELEASED);
     }
     // The connect gate needs no tracing, and sees a connection from its start.
-    Relays::learn(agent, &route);
+    agent.connections.endpoints.learn(agent, &origin);
     let question = Question::Unreachable {
         identity: route.identity(),
         address: Some(route.destination()),

@@ -18,6 +18,12 @@ pub fn offsets(btf: &[u8]) -> Result<Offsets> {
         found.with_context(|| format!("the kernel's BTF has no `{member}` in `struct {parent}`"))
     };
     let common = |member| anyhow::Ok(at("sock", "__sk_common")? + at("sock_common", member)?);
+    // It was a `timespec64` until Linux 6.11, and was renamed in 6.6.
+    let ctime = at("inode", "i_ctime").or_else(|_| at("inode", "__i_ctime"));
+    let (inode_ctime_seconds, inode_ctime_nanoseconds) = match ctime {
+        Ok(start) => (Ok(start), Ok(start + 8)),
+        Err(_) => (at("inode", "i_ctime_sec"), at("inode", "i_ctime_nsec")),
+    };
     Ok(Offsets {
         task_files: at("task_struct", "files")?,
         task_mm: at("task_struct", "mm")?,
@@ -25,6 +31,9 @@ pub fn offsets(btf: &[u8]) -> Result<Offsets> {
         task_start_boottime: at("task_struct", "start_boottime")?,
         task_tgid: at("task_struct", "tgid")?,
         task_comm: at("task_struct", "comm")?,
+        task_ptrace: at("task_struct", "ptrace")?,
+        task_nsproxy: at("task_struct", "nsproxy")?,
+        nsproxy_mnt_ns: at("nsproxy", "mnt_ns")?,
         files_fdt: at("files_struct", "fdt")?,
         files_fd_array: at("files_struct", "fd_array")?,
         fdtable_fd: at("fdtable", "fd")?,
@@ -34,6 +43,9 @@ pub fn offsets(btf: &[u8]) -> Result<Offsets> {
         inode_ino: at("inode", "i_ino")?,
         inode_mode: at("inode", "i_mode")?,
         inode_sb: at("inode", "i_sb")?,
+        inode_size: at("inode", "i_size")?,
+        inode_ctime_seconds: inode_ctime_seconds?,
+        inode_ctime_nanoseconds: inode_ctime_nanoseconds?,
         sb_dev: at("super_block", "s_dev")?,
         socket_sk: at("socket", "sk")?,
         socket_type: at("socket", "type")?,
@@ -42,6 +54,9 @@ pub fn offsets(btf: &[u8]) -> Result<Offsets> {
         sock_family: common("skc_family")?,
         sock_daddr: common("skc_daddr")?,
         sock_dport: common("skc_dport")?,
+        sock_net: common("skc_net")?,
+        net_loopback_dev: at("net", "loopback_dev")?,
+        device_flags: at("net_device", "flags")?,
         sock_v6_daddr: common("skc_v6_daddr").unwrap_or(0),
         mm_arg_start: at("mm_struct", "arg_start")?,
         mm_arg_end: at("mm_struct", "arg_end")?,

@@ -1,6 +1,7 @@
 //! Loads the kernel programs, and reads and writes their maps.
 
 mod btf;
+pub mod clients;
 mod network;
 mod orphan;
 pub mod pins;
@@ -25,7 +26,7 @@ use aya::{
     programs::{BtfTracePoint, links::FdLink},
 };
 use aya_log::EbpfLogger;
-use mcpward_common::{Channel, Inode, NameHash, Settings, Share, lapse, suspect};
+use mcpward_common::{Channel, Inode, NameHash, Settings, Share, lapse, suspect, tls};
 use mcpward_os::{ipc::Gates, lock};
 
 use self::{network::Network, pins::Pins, taps::TapMaps};
@@ -34,7 +35,8 @@ use super::{guard::Address, scope::Scope};
 /// Built from agent-ebpf by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../probes.o");
 
-const PROGRAMS: [(&str, &str); 3] = [
+const PROGRAMS: [(&str, &str); 4] = [
+    ("on_fork", "sched_process_fork"),
     ("on_exit", "sched_process_exit"),
     ("on_syscall_exit", "sys_exit"),
     ("on_exec", "sched_process_exec"),
@@ -50,6 +52,8 @@ pub struct Probes {
     pub held: Mutex<HashMap<MapData, u32, u64>>,
     pub network: Network,
     pub taps: TapMaps,
+    pub clients: clients::ClientMaps,
+    pub writes: Mutex<clients::WriteCounts>,
     /// The scope, or the root of the hierarchy.
     pub cgroup: File,
     pub denials: orphan::Denials,
@@ -125,6 +129,8 @@ impl Probes {
             lapses: take(&mut ebpf, "LAPSES")?,
             network: Network::take(&mut ebpf)?,
             taps: TapMaps::take(&mut ebpf)?,
+            clients: clients::ClientMaps::take(&mut ebpf)?,
+            writes: clients::WriteCounts::take(&mut ebpf)?.into(),
             cgroup,
             worker: 0.into(),
             denials: orphan::Denials::take(&mut ebpf)?,
@@ -178,17 +184,18 @@ impl Probes {
     }
 
     pub fn configure(&self, gates: &Gates) -> Result<()> {
-        let hashed = |names: &[String], when| {
-            names.iter().map(|name| (NameHash::of(name), when)).collect::<Vec<_>>()
-        };
-        let wanted: Table<_, _> = [
-            hashed(&gates.suspected, suspect::WITH_CHANNEL),
-            hashed(&gates.listed, suspect::ALWAYS),
-        ]
-        .into_iter()
-        .flatten()
-        .collect();
+        let mut wanted = Table::new();
+        for (names, when) in [
+            (&gates.suspected, suspect::WITH_CHANNEL),
+            (&gates.listed, suspect::ALWAYS),
+            (&gates.client_names, suspect::CLIENT),
+        ] {
+            for name in names {
+                *wanted.entry(NameHash::of(name)).or_insert(0) |= when;
+            }
+        }
         self.denials.follow(gates);
+        self.clients.follow(gates.clients_version);
         let mut present = lock(&self.settings);
         let old = present.get(&0, 0)?;
         let settings = Settings {
@@ -197,7 +204,9 @@ impl Probes {
             fails_open: gates.fails_open.into(),
             enforcing: gates.enforcing.into(),
             hold_every_channel: gates.digests.into(),
-            tls: self.network.name_hosts(gates),
+            tls: self.network.name_hosts(gates)
+                + u32::from(gates.relays_clients) * tls::RELAYS_CLIENTS
+                + u32::from(gates.gates_tls) * tls::GATES,
             worker: self.worker.load(Ordering::Relaxed),
             has_tapped: old.has_tapped | u32::from(!gates.enforcing),
         };

@@ -9,7 +9,8 @@ use aya::{
     programs::{CgroupAttachMode, CgroupSkbAttachType, Program, links::FdLink},
 };
 use mcpward_common::{
-    flow::{Arrival, Endpoint, Flow, Origin},
+    client::ServerName,
+    flow::{Endpoint, Flow, HostHash, Origin},
     tls,
 };
 use mcpward_os::{
@@ -22,7 +23,7 @@ use super::take;
 pub struct Network {
     flows: Mutex<SkStorage<MapData, Flow>>,
     hosts: Mutex<HashMap<MapData, u64, u32>>,
-    arrivals: Mutex<HashMap<MapData, Arrival, Origin>>,
+    names: Mutex<SkStorage<MapData, ServerName>>,
     pub endpoints: Mutex<HashMap<MapData, Endpoint, u32>>,
 }
 
@@ -79,14 +80,18 @@ impl Network {
         Ok(Self {
             flows: Mutex::new(take(ebpf, "FLOWS")?),
             hosts: Mutex::new(take(ebpf, "HOSTS")?),
-            arrivals: Mutex::new(take(ebpf, "ARRIVALS")?),
+            names: Mutex::new(take(ebpf, "SERVER_NAMES")?),
             endpoints: Mutex::new(take(ebpf, "ENDPOINTS")?),
         })
     }
 
-    /// Returns one of [`tls`].
+    /// Returns [`tls::NAMED`], [`tls::ALL`] or neither.
     pub fn name_hosts(&self, gates: &Gates) -> u32 {
-        let wanted: HashSet<_> = gates.hosts.iter().flat_map(|host| host_keys(host)).collect();
+        let named = gates.hosts.iter().flat_map(|host| host_keys(host));
+        let known = gates.known_hosts.iter().flat_map(|&(uid, ref host)| {
+            host_keys(host).map(move |key| HostHash::for_user(key, uid))
+        });
+        let wanted: HashSet<_> = named.chain(known).collect();
         let mut hosts = lock(&self.hosts);
         for stale in hosts.keys().flatten().filter(|key| !wanted.contains(key)).collect::<Vec<_>>()
         {
@@ -96,7 +101,7 @@ impl Network {
         let fit = wanted.iter().all(|key| hosts.insert(key, 1, 0).is_ok());
         match gates.every_host || !fit || gates.hosts.iter().any(|host| host == "*") {
             true => tls::ALL,
-            false if wanted.is_empty() => tls::NONE,
+            false if gates.hosts.is_empty() => 0,
             false => tls::NAMED,
         }
     }
@@ -111,9 +116,15 @@ impl Network {
         lock(&self.flows).get(socket, 0).ok()
     }
 
-    pub fn take_arrival(&self, arrival: &Arrival) -> Option<Origin> {
-        let mut arrivals = lock(&self.arrivals);
-        let origin = arrivals.get(arrival, 0).ok()?;
-        arrivals.remove(arrival).ok().map(|()| origin)
+    /// Says that the socket may carry TLS of this process's, so that it waits while that is judged.
+    pub fn set_tls(&self, socket: &impl AsRawFd, flow: Flow, host: Option<&str>) -> io::Result<()> {
+        /// Any key but zero would do.
+        const UNKNOWN: u64 = 1;
+        let key = host.and_then(|host| host_keys(host).next()).unwrap_or(UNKNOWN);
+        lock(&self.flows).insert(socket, Flow { host: key, ..flow }, 0).map_err(io::Error::other)
+    }
+
+    pub fn server_name(&self, socket: &impl AsRawFd) -> Option<String> {
+        lock(&self.names).get(socket, 0).ok()?.text().map(String::from)
     }
 }

@@ -23,7 +23,6 @@ pub struct TapMaps {
     taps: Mutex<HashMap<MapData, Inode, Tap>>,
     servers: Mutex<HashMap<MapData, u32, u64>>,
     probed: Mutex<HashMap<MapData, u32, u64>>,
-    paused: Mutex<HashMap<MapData, u32, u64>>,
 }
 
 /// Without them, HTTPS to unnamed hosts goes unseen, which a gap event says. All else works.
@@ -43,7 +42,6 @@ impl TapMaps {
             taps: Mutex::new(take(ebpf, "TAPS")?),
             servers: Mutex::new(take(ebpf, "SERVERS")?),
             probed: Mutex::new(take(ebpf, "PROBED")?),
-            paused: Mutex::new(take(ebpf, "PAUSED")?),
         })
     }
 
@@ -73,13 +71,9 @@ impl TapMaps {
         let _ = lock(&self.probed).insert(pid, SETTLED, 0);
     }
 
-    pub fn is_settled(&self, pid: u32) -> bool {
-        lock(&self.probed).get(&pid, 0).is_ok()
-    }
-
-    /// Returns whether it was paused.
-    pub fn resume(&self, pid: u32) -> bool {
-        lock(&self.paused).remove(&pid).is_ok()
+    /// Whether its library has been tapped, or cannot be.
+    pub fn is_probed(&self, pid: u32) -> bool {
+        lock(&self.probed).get(&pid, 0).is_ok_and(|since| since == SETTLED)
     }
 
     /// Forgets processes that are gone, whose pids may come round again.

@@ -1,6 +1,7 @@
 //! Tells the worker whose bytes a tap carries. Nothing here stops or traces a process.
 
 pub mod canary;
+pub mod gate;
 mod openssl;
 pub mod tls;
 
@@ -25,6 +26,7 @@ use super::{Agent, net, sessions::Session, stdio_gate::is_text_filter};
 pub struct Taps {
     live: Mutex<HashMap<SessionId, Opened>>,
     pub tls: tls::Libraries,
+    pub gate: gate::Gate,
 }
 
 /// In `cat | server`, the filter's tap has to be dealt with before the server's.
@@ -74,7 +76,19 @@ pub fn describe(agent: &Arc<Agent>, opened: &Opened, turn: Turn) {
             web(agent, opened)
         }
     };
+    let client = match &tapped {
+        Some(Tapped::Stdio { identity, .. }) => identity.client_pid,
+        Some(Tapped::Tcp { caller, .. }) => caller.pid,
+        _ => None,
+    };
     tell(agent, opened.id, tapped);
+    // A client that uses no TLS shows itself only so.
+    if let Some(process) = client
+        .and_then(|pid| Process::open(pid).ok())
+        .filter(|process| agent.scope.contains(process))
+    {
+        crate::clients::find(agent, &process);
+    }
 }
 
 /// `None` ends the tap.
@@ -144,54 +158,54 @@ fn web(agent: &Agent, opened: &Opened) -> Option<Tapped> {
         )
     };
     if opened.carrier == carrier::TLS {
-        let (caller, network) = agent.taps.tls.caller(opened.pid).unwrap_or_else(|| (look(), 0));
+        let (mut caller, network) =
+            agent.taps.tls.caller(opened.pid).unwrap_or_else(|| (look(), 0));
+        caller.client_name = crate::clients::of(agent, opened.pid).map(|client| client.name());
         let direct = process
             .iter()
             .filter(|_| is_relayed)
             .flat_map(|process| tls::connections(agent, process));
-        return Some(Tapped::Tls {
-            caller,
-            network,
-            direct: direct.map(|(_, way)| way).filter(|way| !way.is_relayed).collect(),
-        });
+        return Some(Tapped::Tls { caller, network, direct: direct.map(|(_, way)| way).collect() });
     }
     // The relay keeps its connections when the last rule stops enforcing.
     if is_relayed && net::is_relayed(agent, opened.pid, opened.stream.number) {
         return None;
     }
-    Some(Tapped::Tcp { caller: look(), destination: opened.destination.into() })
+    let (mut caller, destination) = (look(), opened.destination.into());
+    caller.serves_itself =
+        process.as_ref().is_some_and(|process| net::serves_itself(process, destination));
+    Some(Tapped::Tcp { caller, destination })
 }
 
-/// Ends a tapped conversation that a rule denies: the server for stdio, or the TLS connections to
-/// `host`.
-pub fn cut(
-    agent: &Agent,
-    session: Option<&Session>,
-    pid: u32,
-    host: Option<&Location>,
-    reason: String,
-) {
-    let Some(process) = Process::open(pid).ok().filter(|process| agent.scope.contains(process))
-    else {
-        return;
-    };
-    let stderr = process.take(2).ok();
-    let _ =
-        agent.worker.send(&ToWorker::Say(reason), &[], stderr.as_ref().map(AsFd::as_fd).as_slice());
-    match host {
-        Some(host) => tls::connections(agent, &process)
-            .filter(|(_, way)| way.leads_to(host))
-            .for_each(|(socket, _)| rustix::net::connect_unspec(socket).unwrap_or_default()),
-        None => session.into_iter().for_each(|session| session.kill(agent, true, false)),
+/// Ends a tapped conversation: the server for stdio, the connection for plain TCP, or the TLS connections
+/// to `host`.
+pub fn cut(agent: &Arc<Agent>, tap: SessionId, host: Option<Location>, reason: String) {
+    let Some(opened) = lock(&agent.taps.live).get(&tap).copied() else { return };
+    if let Some(host) = host.filter(|_| opened.carrier == carrier::TLS) {
+        return agent.taps.gate.order(gate::Order::Cut { pid: opened.pid, host, reason });
     }
-    resume(agent, pid);
-}
-
-/// Lets a process's TLS flow again, which the kernel paused when it began to speak MCP.
-pub fn resume(agent: &Agent, pid: u32) {
-    if agent.probes.taps.resume(pid)
-        && let Ok(process) = Process::open(pid)
-    {
-        tls::connections(agent, &process).for_each(|(socket, _)| drop(net::push(&socket)));
-    }
+    // The worker's next message may remove it.
+    let session = agent.sessions.get(tap);
+    let _ = crate::dispatch::spawn(agent, "cut", move |agent| {
+        let Some(process) =
+            Process::open(opened.pid).ok().filter(|process| agent.scope.contains(process))
+        else {
+            return;
+        };
+        if let Some((_, socket)) = (opened.carrier == carrier::TCP)
+            .then(|| net::find(agent, opened.pid, opened.stream.number))
+            .flatten()
+        {
+            let _ = rustix::net::connect_unspec(socket);
+        }
+        let stderr = process.take(2).ok();
+        let _ = agent.worker.send(
+            &ToWorker::Say(reason),
+            &[],
+            stderr.as_ref().map(AsFd::as_fd).as_slice(),
+        );
+        if let Some(session) = session {
+            session.kill(agent, true, false);
+        }
+    });
 }

@@ -14,11 +14,11 @@ use std::{
 
 use aya::programs::uprobe::UProbeLink;
 use mcpward_common::{
-    flow::{Origin, stage},
+    flow::{Flow, Origin, stage},
     tap::Greeting,
 };
 use mcpward_os::{
-    ipc::{GapCause, ToWorker, Way},
+    ipc::{Caller, GapCause, ToWorker, Way},
     lock,
     process::{Process, files::Version},
 };
@@ -26,7 +26,12 @@ use mcpward_types::{Identity, Location};
 use procfs::net::TcpState;
 
 use super::{canary, openssl};
-use crate::{Agent, net, scope::Scope};
+use crate::{
+    Agent,
+    clients::{self, Unexamined},
+    net,
+    scope::Scope,
+};
 
 /// Processes that have probes of their own, and one user's share of them.
 const MAX_PROCESSES: usize = 2048;
@@ -66,6 +71,10 @@ impl Libraries {
         lock(&self.tables).by_pid.get(&pid).map(|probed| (probed.caller.clone(), probed.network))
     }
 
+    fn is_tapped(&self, pid: u32) -> bool {
+        lock(&self.tables).by_pid.get(&pid).is_some_and(|probed| !probed.libraries.is_empty())
+    }
+
     fn probe(
         &self,
         agent: &Agent,
@@ -73,7 +82,7 @@ impl Libraries {
         caller: Identity,
         network: u64,
     ) -> io::Result<()> {
-        let libraries = openssl::find(&process);
+        let libraries = openssl::find(&agent.examiner, &process);
         if libraries.is_empty() {
             return Ok(());
         }
@@ -190,26 +199,58 @@ fn probe(agent: &Agent, pid: u32, uid: u32, network: u64) {
 
 pub fn greeted(agent: &Arc<Agent>, greeting: &Greeting) {
     let Greeting { origin, flags, .. } = *greeting;
-    let process = Process::open(origin.pid).ok();
-    let caller = (flags & Greeting::NAMED != 0)
-        .then(|| net::caller(process.as_ref(), origin.pid, origin.uid, ""));
-    if flags & Greeting::WAITS != 0 {
-        probe(agent, origin.pid, origin.uid, origin.network);
-        let _ = net::find(agent, origin.pid, greeting.inode).map(|(_, socket)| net::push(&socket));
+    let process = Process::open(origin.pid).ok().filter(|process| agent.scope.contains(process));
+    let (known, relays) = (clients::of(agent, origin.pid), agent.gates().relays_clients);
+    let unexamined = process
+        .as_ref()
+        .filter(|_| known.is_none())
+        .and_then(|process| Unexamined::take(agent, process));
+    let is_of_interest = known.is_some() || unexamined.is_some() || flags & Greeting::NAMED != 0;
+    let identity =
+        is_of_interest.then(|| net::caller(process.as_ref(), origin.pid, origin.uid, ""));
+    let release = || {
+        if flags & Greeting::WAITS != 0 {
+            let _ =
+                net::find(agent, origin.pid, greeting.inode).map(|(_, socket)| net::push(&socket));
+        }
+    };
+    let attach = || {
+        if flags & Greeting::WAITS != 0 {
+            probe(agent, origin.pid, origin.uid, origin.network);
+        }
+        release();
+    };
+    // While observing, the examination must not delay the process.
+    if !relays {
+        attach();
     }
+    let client = known.or_else(|| unexamined?.examine(agent, process.as_ref()?));
+    if relays
+        && client.is_some()
+        && flags & Greeting::WAITS != 0
+        && flags & Greeting::TUNNELLED == 0
+    {
+        // The first-send gate now hands the connection to the relay.
+        return release();
+    } else if relays {
+        attach();
+    }
+    let Some(mut identity) = identity.filter(|_| client.is_some() || flags & Greeting::NAMED != 0)
+    else {
+        return;
+    };
+    identity.client_name = client.as_ref().map(|client| client.name());
     let destination = SocketAddr::from(origin.destination);
-    let name = greeting.name.get(..greeting.name_length as usize).filter(|name| !name.is_empty());
-    let name = name.map_or_else(
-        || destination.ip().to_string(),
-        |name| String::from_utf8_lossy(name).into_owned(),
-    );
+    let name = greeting.name.text().map_or_else(|| destination.ip().to_string(), String::from);
     let port = (flags & Greeting::TUNNELLED == 0).then_some(destination.port());
-    if let Some((caller, host)) = caller.zip(Location::new(true, &name, port, "")) {
-        let is_tapped = lock(&agent.taps.tls.tables)
-            .by_pid
-            .get(&origin.pid)
-            .is_some_and(|probed| !probed.libraries.is_empty());
-        agent.worker.tell(&ToWorker::Greeting { caller, network: origin.network, host, is_tapped });
+    if let Some(host) = Location::new(true, &name, port, "") {
+        let client = client.map(|client| client.describe(agent, process.as_ref()));
+        let caller = Caller { identity, network: origin.network, client };
+        agent.worker.tell(&ToWorker::Greeting {
+            caller,
+            host,
+            is_tapped: agent.taps.tls.is_tapped(origin.pid),
+        });
     }
 }
 
@@ -231,25 +272,45 @@ pub fn probe_older(
             .map(|entry| entry.inode)
             .collect()
     });
-    if !dialled.is_empty()
-        && process.streams().any(|stream| stream.is_socket && dialled.contains(&stream.inode))
+    let mut has_dialled = false;
+    for stream in process
+        .streams()
+        .take_while(|_| !dialled.is_empty())
+        .filter(|stream| stream.is_socket && dialled.contains(&stream.inode))
     {
+        has_dialled = true;
+        if let Some(socket) = process
+            .take(stream.number)
+            .ok()
+            .filter(|socket| agent.probes.network.flow(socket).is_none())
+        {
+            let origin = Origin { pid: process.pid(), ..Origin::default() };
+            let _ = agent.probes.network.set_tls(
+                &socket,
+                Flow { origin, stage: stage::OLDER, ..Flow::default() },
+                None,
+            );
+        }
+    }
+    if has_dialled {
         probe(agent, process.pid(), process.status().ok()?.ruid, 0);
     }
     Some(())
 }
 
-/// The relay passes TLS through in a tunnel to a host that nobody has named, and to a discovered
-/// host for all but the programs that were seen speaking MCP to it. `first` is what was withheld.
-pub fn probe_relayed(agent: &Agent, origin: &Origin, first: &[u8]) {
-    let may_pass = first.starts_with(b"CONNECT ")
-        || (first.starts_with(&[0x16]) && agent.gates().has_discovered);
-    if may_pass && !agent.probes.taps.is_settled(origin.pid) {
+/// Taps a process whose TLS to `host` the relay passes through. Returns whether its library can be read.
+pub fn probe_relayed(agent: &Agent, origin: &Origin, inode: u64, host: &str) -> bool {
+    if !agent.probes.taps.is_probed(origin.pid) {
         probe(agent, origin.pid, origin.uid, origin.network);
     }
+    let mark = |(_, socket): (Process, TcpStream)| {
+        agent.probes.network.set_tls(&socket, agent.probes.network.flow(&socket)?, Some(host)).ok()
+    };
+    agent.taps.tls.is_tapped(origin.pid)
+        && net::find(agent, origin.pid, inode).and_then(mark).is_some()
 }
 
-/// The process's connections that may carry TLS.
+/// Returns the connections that the process has made.
 pub fn connections<'a>(
     agent: &'a Agent,
     process: &'a Process,
@@ -257,14 +318,15 @@ pub fn connections<'a>(
     process.streams().filter(|stream| stream.is_socket).filter_map(|stream| {
         let socket = TcpStream::from(process.take(stream.number).ok()?);
         let peer = socket.peer_addr().ok()?;
-        let way = agent.probes.network.flow(&socket).map_or(
-            Way { host: None, port: Some(peer.port()), is_relayed: false },
-            |flow| Way {
+        let way = match agent.probes.network.flow(&socket) {
+            Some(flow) if flow.stage != stage::OLDER => Way {
                 host: Some(flow.host),
-                port: (flow.tunnelled == 0).then_some(flow.origin.destination.port as u16),
-                is_relayed: flow.stage == stage::RELAYED,
+                port: (flow.tunnelled == 0 && flow.stage != stage::RELAYED)
+                    .then_some(flow.origin.destination.port as u16),
             },
-        );
+            Some(_) => Way { host: None, port: Some(peer.port()) },
+            None => return None,
+        };
         Some((socket, way))
     })
 }

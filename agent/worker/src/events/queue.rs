@@ -100,6 +100,12 @@ impl Events {
         }
     }
 
+    /// Whether every event so far has been delivered, spooled or counted as lost.
+    pub fn is_settled(&self) -> bool {
+        let queue = lock(&self.queue);
+        queue.events.is_empty() && queue.ledger.as_ref().is_none_or(|ledger| ledger.word(0) == 0)
+    }
+
     pub fn policy(&self) -> Arc<Policy> {
         lock(&self.policy).clone()
     }

@@ -54,6 +54,9 @@ impl Conversation {
                 call.key.clone(),
             );
         }
+        if call.transport.is_read() {
+            conduit.web.history.note(&conduit.caller, Some(&call.place.url));
+        }
         let session = Mutex::new(Session::remote(server, hub.events.shared.clone()));
         Arc::new(Self { hub, session, parent: None, stream, has_gap: OnceLock::new() })
     }

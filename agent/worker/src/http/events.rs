@@ -1,6 +1,6 @@
 //! A response that is a stream of server-sent events. Each is judged, and goes on as it arrives.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -41,6 +41,7 @@ struct Relay {
     passed: usize,
     output: Vec<Bytes>,
     is_over: bool,
+    is_stopping: bool,
 }
 
 pub fn relay(mut exchange: Exchange, response: Response<Incoming>) -> Response<Body> {
@@ -61,7 +62,7 @@ pub fn relay(mut exchange: Exchange, response: Response<Incoming>) -> Response<B
     }
     exchange.may_resume = exchange.has_session_id();
     // The policy may have changed since the request was judged.
-    let mut orders = exchange.conduit.web.hub.subscribe();
+    let mut orders = exchange.conduit.web.hub.follow();
     orders.mark_changed();
     let relay = Relay {
         chunks,
@@ -73,6 +74,7 @@ pub fn relay(mut exchange: Exchange, response: Response<Incoming>) -> Response<B
         passed: 0,
         output: vec![sse::messages(&exchange.errors)],
         is_over: false,
+        is_stopping: false,
         exchange,
     };
     let pieces = stream::unfold(relay, |mut relay| async { Some((relay.next().await?, relay)) });
@@ -90,7 +92,7 @@ impl Relay {
                 } else {
                     output.concat().into()
                 }));
-            } else if self.is_over {
+            } else if self.is_over || self.is_spent() {
                 return None;
             }
             tokio::select! {
@@ -186,9 +188,20 @@ impl Relay {
         self.deliver(&conversation, verdict);
     }
 
+    /// Whether a stopping agent is done with it. A session's own stream would never end by itself.
+    fn is_spent(&self) -> bool {
+        let is_idle = |conversation: &Arc<Conversation>| {
+            self.refusals.is_none() || !conversation.with(|session, _, _| session.awaits_answers())
+        };
+        self.is_stopping
+            && self.exchange.method == Method::GET
+            && self.exchange.conversation.as_ref().is_some_and(is_idle)
+    }
+
     /// Applies a changed policy's connection rules.
     fn review(&mut self) {
-        self.is_over = self.orders.borrow_and_update().stop;
+        self.is_stopping = self.orders.borrow_and_update().stop;
+        self.is_over = self.exchange.conduit.is_at_a_refused_host();
         if let Some(conversation) = self.exchange.conversation.clone().filter(|_| !self.is_over) {
             // Until its client has sent MCP, a stream with an `endpoint` event may be anything.
             let verdict = conversation.with(|session, policy, now| {

@@ -1,18 +1,22 @@
 //! One request, from the client to the server.
 
-use std::sync::Arc;
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{
     HeaderValue, Method, Request, Response, StatusCode, Uri, Version,
-    header::{AUTHORIZATION, CONNECTION, EXPECT, HOST, UPGRADE, WWW_AUTHENTICATE},
+    header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, EXPECT, HOST, UPGRADE, WWW_AUTHENTICATE},
     request::Parts,
 };
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use hyper_util::rt::TokioIo;
 use mcpward_engine::{
     mcp::{Consent, End, Hold, Reply, Ruling, Ticket},
-    web::{self, SESSION_ID, Transport, sse},
+    web::{self, SESSION_ID, Transport, sse, websocket},
 };
 
 use super::{
@@ -20,7 +24,7 @@ use super::{
     answer::Exchange,
     bodies::{self, BODY_WAIT, Body, Start, respond},
     conversations::Conversation,
-    events, held, model,
+    events, fallback, held, hosted, model,
     place::Call,
 };
 
@@ -85,18 +89,33 @@ fn names_a_session(query: &str) -> bool {
     !query.is_empty() && query.to_ascii_lowercase().replace('_', "").contains("sessionid=")
 }
 
-async fn handle(conduit: Arc<Conduit>, head: Parts, mut body: Incoming) -> Response<Body> {
-    let (mut call, headers) = (conduit.call(&head), &head.headers);
+async fn handle(conduit: Arc<Conduit>, mut head: Parts, mut body: Incoming) -> Response<Body> {
+    let mut call = conduit.call(&head);
+    if conduit.is_at_a_refused_host() {
+        return Box::pin(refuse_host(&conduit, body)).await;
+    }
     if conduit.lends_a_credential()
         && let Some(refusal) = Box::pin(model::turn_away(&conduit, &call)).await
     {
         return refusal;
     }
-    let is_known = call.is_known;
+    if websocket::is_upgrade(&head.method, &head.headers)
+        && body.is_end_stream()
+        && let Some(client) = head.extensions.remove()
+    {
+        return Box::pin(super::websocket::serve(conduit, head, client, call)).await;
+    } else if let Some(stream) = fallback::answer(&conduit, &head, &call) {
+        return stream;
+    }
+    let (is_known, headers) = (call.is_known, &head.headers);
+    // A gRPC client may wait for the server to speak first.
+    let is_grpc = headers
+        .get(CONTENT_TYPE)
+        .is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"));
+    let patience = if is_grpc { Duration::ZERO } else { BODY_WAIT };
     let first = if is_known || web::accepts_events(headers) || web::is_mcp(headers, b"", false) {
         bodies::first_bytes(&mut body).await
-    } else if let Ok(first) = tokio::time::timeout(BODY_WAIT, bodies::first_bytes(&mut body)).await
-    {
+    } else if let Ok(first) = tokio::time::timeout(patience, bodies::first_bytes(&mut body)).await {
         first
     } else {
         let headers = headers.clone();
@@ -117,17 +136,39 @@ async fn handle(conduit: Arc<Conduit>, head: Parts, mut body: Incoming) -> Respo
     };
     let decoded = start.decoded(headers).await;
     let shown = decoded.as_deref().unwrap_or(&start.bytes);
-    if model::is_turn(&conduit, &head, &call) && !mcpward_engine::model::is_only_mcp(shown) {
-        return Box::pin(model::serve(conduit, head, start.into_body(), call)).await;
-    }
-    let Some(conversation) = conduit.conversation(&head, &mut call, shown, decoded.is_err()) else {
+    let is_turn =
+        model::is_turn(&conduit, &head, &call) && !mcpward_engine::model::is_only_mcp(shown);
+    let conversation =
+        (!is_turn).then(|| conduit.conversation(&head, &mut call, shown, decoded.is_err()));
+    let Some(conversation) = conversation.flatten() else {
+        if let Some(reason) = hosted::judge(&conduit, &conduit.web.hub.policy(), shown) {
+            return hosted::refusal(&reason);
+        }
         return Box::pin(pass(conduit, head, start.into_body(), call)).await;
     };
+    if conduit.web.is_superseded.load(Ordering::Relaxed) {
+        return respond(Reply {
+            status: StatusCode::SERVICE_UNAVAILABLE,
+            ..Ticket::default().failure("the agent has restarted; try again")
+        });
+    }
     match (Pending { conduit, conversation, call, head, start, decoded }).judge(None).await {
         Judged::Answered(response) => response,
         Judged::Held(held) => Box::pin(held::serve(held.0, held.1)).await,
         Judged::Withdrawn => respond(Ticket::default().failure("the call was cancelled")),
     }
+}
+
+/// Answers any request to a host that `tls.unknown_hosts` refuses.
+async fn refuse_host(conduit: &Conduit, mut body: Incoming) -> Response<Body> {
+    let first = tokio::time::timeout(BODY_WAIT, bodies::first_bytes(&mut body)).await;
+    let first = first.ok().and_then(Result::ok).unwrap_or_default();
+    let reply = conduit.opaque(&conduit.target, None).with(|session, policy, now| {
+        let reply = session.judge_unknown_host(policy, &first, now);
+        session.count_connection(now);
+        reply
+    });
+    respond(reply.unwrap_or_else(|| Ticket::default().failure("the policy has changed; try again")))
 }
 
 /// An MCP request that has been read.
@@ -171,11 +212,11 @@ impl Pending {
         conduit.carry_out(end);
         let (replaced, errors, ticket) = match ruling {
             Ruling::Answer(reply) => {
-                conduit
-                    .relayed()
-                    .filter(|_| conversation.with(|session, policy, _| session.is_denied(policy)))
-                    .into_iter()
-                    .for_each(|relayed| relayed.note_denial());
+                if conversation.with(|session, policy, _| session.is_denied(policy)) {
+                    // A client may fall back to a GET, which shows nothing of MCP.
+                    conduit.web.conversations.learn(&conduit, call.place.key.clone());
+                    conduit.relayed().into_iter().for_each(|relayed| relayed.note_denial());
+                }
                 start.discard().await;
                 return Judged::Answered(refuse(&conversation, reply).await);
             }
@@ -210,8 +251,7 @@ impl Pending {
 
 /// A legacy client reads answers only from its stream, and from a POST only a failure.
 async fn refuse(conversation: &Conversation, mut reply: Reply) -> Response<Body> {
-    let answers_a_request = !reply.body.starts_with(br#"{"jsonrpc":"2.0","id":null"#);
-    let is_delivered = match conversation.stream.as_ref().filter(|_| answers_a_request) {
+    let is_delivered = match conversation.stream.as_ref().filter(|_| reply.answers_a_request()) {
         Some(stream) => stream.send(sse::messages(&reply.body)).await.is_ok(),
         None => false,
     };
@@ -241,11 +281,11 @@ async fn pass(conduit: Arc<Conduit>, mut head: Parts, body: Body, call: Call) ->
     };
     if let Some(client) = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
         let server = hyper::upgrade::on(&mut response);
-        tokio::spawn(async move {
-            let (client, server) = tokio::try_join!(client, server).ok()?;
+        conduit.web.detach(async move {
+            let (client, server) = tokio::try_join!(client, server).map_err(io::Error::other)?;
             tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server))
                 .await
-                .ok()
+                .map(drop)
         });
     }
     match listener.filter(|_| {
@@ -271,6 +311,7 @@ impl Conduit {
             authenticated: head.headers.contains_key(AUTHORIZATION),
             is_known,
             key: self.key(&head.headers),
+            unread: None,
         }
     }
 

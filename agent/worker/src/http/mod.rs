@@ -6,25 +6,33 @@
 mod answer;
 mod bodies;
 mod conversations;
-mod discovered;
 mod events;
 mod exchange;
+mod fallback;
 pub mod front;
 mod held;
+mod hosted;
 mod keys;
 mod model;
+mod overlap;
 mod place;
+mod review;
 mod streams;
 pub mod tapped;
 mod tls;
 mod trust;
+mod unread;
 mod upstream;
+mod websocket;
 
 use std::{
     convert::Infallible,
     io,
     net::IpAddr,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -35,22 +43,34 @@ use hyper_util::{
     server::conn::auto,
 };
 use mcpward_engine::{identity::Identity, web::Location};
+use mcpward_os::ipc::Client;
 use tokio::{net::TcpStream, sync::Semaphore};
-use tokio_util::task::LocalPoolHandle;
+use tokio_util::{
+    sync::CancellationToken,
+    task::{LocalPoolHandle, TaskTracker, task_tracker::TaskTrackerToken},
+};
 
 use self::{conversations::Conversations, place::Place, upstream::Pool};
 pub use self::{
     keys::bearer,
+    review::review,
     streams::{Stream, tune},
     trust::{HTTP1, HTTP2, Trust, provider},
+    unread::{announce, greeted},
 };
 use super::{claim::Claim, hub::Hub, relayed::Relayed};
+use crate::{
+    history::History,
+    store::{clients::SeenClient, query::Sighting},
+};
 
 const MAX_HEADERS: usize = 256;
 const MAX_HEAD_BYTES: usize = 256 * 1024;
 const MAX_OWN_POSTS: usize = 16;
 /// Large enough that flow control does not slow a message down.
 const WINDOW_BYTES: u32 = 16 << 20;
+/// How long a stopping agent still reads requests, so that one that is on its way is not lost.
+const LAST_CALL: Duration = Duration::from_millis(20);
 /// How long the gateway keeps a connection that sends no request.
 pub const GATEWAY_IDLE: Duration = Duration::from_secs(300);
 
@@ -65,10 +85,17 @@ fn upgrades_to_http2(headers: &http::HeaderMap) -> bool {
 /// What every connection shares.
 pub struct Web {
     pub hub: Arc<Hub>,
-    trust: Trust,
+    trust: Arc<Trust>,
     conversations: Conversations,
     certificates: tls::Certificates,
-    pub discovered: discovered::Discovered,
+    inspections: tls::Inspections,
+    overlap: overlap::Overlap,
+    pub(crate) history: History,
+    connections: TaskTracker,
+    /// Ends the connections that a stopping agent has waited long enough for.
+    cut: CancellationToken,
+    /// Another agent may have started, with another policy.
+    is_superseded: AtomicBool,
     /// One for each core. A connection and its upstream stay on one, so neither wakes another.
     threads: LocalPoolHandle,
 }
@@ -77,25 +104,30 @@ impl Web {
     pub fn new(hub: Arc<Hub>, trust: Trust) -> Arc<Self> {
         Arc::new(Self {
             hub,
-            trust,
+            trust: trust.into(),
             conversations: Default::default(),
             certificates: Default::default(),
-            discovered: Default::default(),
+            inspections: Default::default(),
+            overlap: Default::default(),
+            history: Default::default(),
+            connections: TaskTracker::new(),
+            cut: CancellationToken::new(),
+            is_superseded: false.into(),
             threads: LocalPoolHandle::new(
                 std::thread::available_parallelism().map_or(1, usize::from),
             ),
         })
     }
 
-    /// Serves a client until its connection ends or the agent stops.
+    /// Serves a client until its connection ends, or until [`Self::close`].
     pub fn spawn<F: Future<Output = io::Result<()>> + 'static>(
         &self,
         client: std::net::TcpStream,
         serve: impl FnOnce(TcpStream) -> F + Send + 'static,
     ) {
-        // A stopping agent waits until this is dropped.
-        let mut orders = self.hub.subscribe();
+        let (token, cut) = (self.connections.token(), self.cut.clone());
         self.threads.spawn_pinned(move || async move {
+            let _token = token;
             // A task of its own, so that traffic does not poll the word to stop, which has a lock.
             let mut serving = tokio::task::spawn_local(async {
                 client.set_nonblocking(true)?;
@@ -103,7 +135,7 @@ impl Web {
             });
             tokio::select! {
                 result = &mut serving => tracing::debug!("a connection ended: {result:?}"),
-                () = async { drop(orders.wait_for(|orders| orders.stop).await) } => {
+                () = cut.cancelled() => {
                     serving.abort();
                     let _ = serving.await;
                 }
@@ -111,8 +143,32 @@ impl Web {
         });
     }
 
-    /// Records the calls that are still unanswered.
-    pub fn close(&self) {
+    /// Goes on with a connection that hyper has let go of.
+    fn detach(&self, work: impl Future<Output = io::Result<()>> + Send + 'static) {
+        self.connections.spawn(self.cut.clone().run_until_cancelled_owned(work));
+    }
+
+    /// Takes in what earlier runs found. Both lists have the latest first.
+    pub(crate) fn recall(&self, sightings: &[Sighting], clients: &[SeenClient]) {
+        self.history.recall(sightings, clients);
+        self.inspections.recall(clients);
+    }
+
+    /// Once the hub has stopped, waits for the responses that are under way. Returns whether all have ended.
+    pub async fn drain(&self, patience: Duration) -> bool {
+        self.connections.close();
+        tokio::time::timeout(patience, self.connections.wait()).await.is_ok()
+    }
+
+    /// From now on no MCP request is taken.
+    pub(crate) fn supersede(&self) {
+        self.is_superseded.store(true, Ordering::Relaxed);
+    }
+
+    /// Ends every connection, and records the calls that are still unanswered.
+    pub async fn close(&self) {
+        self.cut.cancel();
+        self.drain(Duration::from_secs(1)).await;
         self.conversations.clear();
     }
 }
@@ -138,30 +194,63 @@ pub struct Conduit {
     web: Arc<Web>,
     link: Link,
     caller: Identity,
+    /// If the caller is known to be one.
+    client: Option<Client>,
+    /// What verifies the server, unless that is the agent's own roots.
+    trust: Option<Arc<Trust>>,
+    terminated: Option<overlap::Terminated>,
     /// What is dialled: an address, the far end of a tunnel, a TLS server name or the gateway's
     /// upstream.
     target: Location,
-    /// The `CONNECT` requests that lead to it.
-    tunnels: Vec<Bytes>,
+    /// The proxies that lead to it.
+    tunnels: Vec<Tunnel>,
     pool: Pool,
     /// For our answers to requests of the server's.
     own_posts: Arc<Semaphore>,
     /// Nearly every request on a connection goes where the last one did.
     last_place: Mutex<Option<Arc<Place>>>,
+    _token: TaskTrackerToken,
+}
+
+#[derive(Default)]
+struct Tunnel {
+    proxy: Location,
+    /// The client's `CONNECT`.
+    request: Bytes,
 }
 
 impl Conduit {
     pub fn new(web: Arc<Web>, link: Link, caller: Identity, target: Location) -> Self {
         Self {
+            _token: web.connections.token(),
             web,
             link,
             caller,
+            client: None,
+            trust: None,
+            terminated: None,
             target,
             tunnels: Vec::new(),
             pool: Pool::default(),
             own_posts: Semaphore::new(MAX_OWN_POSTS).into(),
             last_place: Mutex::default(),
         }
+    }
+
+    pub fn of_client(self, client: Option<Client>) -> Self {
+        Self { client, ..self }
+    }
+
+    /// Whether the client has been told that this URL is an MCP server's.
+    fn is_configured(&self, place: &Place) -> bool {
+        self.client
+            .iter()
+            .flat_map(|client| &client.servers)
+            .any(|url| url.port == place.url.port && url.key() == place.key)
+    }
+
+    fn release_stderr(&self) {
+        self.relayed().into_iter().for_each(Relayed::release_stderr);
     }
 
     fn relayed(&self) -> Option<&Relayed> {
@@ -196,14 +285,26 @@ impl Conduit {
             .auto_date_header(false)
             .max_header_list_size(MAX_HEAD_BYTES as u32)
             .initial_connection_window_size(WINDOW_BYTES);
-        let conduit = Arc::new(self);
+        let (mut orders, conduit) = (self.web.hub.follow(), Arc::new(self));
         let service = service_fn(move |request| {
             let conduit = conduit.clone();
             async move { Ok::<_, Infallible>(exchange::serve(conduit, request).await) }
         });
-        if let Err(error) =
-            server.serve_connection_with_upgrades(TokioIo::new(client), service).await
-        {
+        // Polling this takes no lock, as polling the orders would.
+        let mut stop = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
+            let _ = orders.wait_for(|orders| orders.stop).await;
+            tokio::time::sleep(LAST_CALL).await;
+        }));
+        let mut connection =
+            std::pin::pin!(server.serve_connection_with_upgrades(TokioIo::new(client), service));
+        let served = tokio::select! {
+            served = &mut connection => served,
+            _ = &mut stop => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
+        };
+        if let Err(error) = served {
             tracing::debug!("a client's connection failed: {error}");
         }
     }

@@ -52,6 +52,7 @@ pub struct Call {
     /// The URL has served MCP before.
     pub is_known: bool,
     pub key: Option<Key>,
+    pub unread: Option<mcpward_engine::client::Unread>,
 }
 
 impl Call {
@@ -64,12 +65,15 @@ impl Call {
             authenticated: false,
             is_known: false,
             key: None,
+            unread: None,
         }
     }
 
     pub fn remote(&self, conduit: &Conduit) -> Remote {
         let (url, alias) = (self.place.url.clone(), self.place.alias.clone());
-        let encrypted = url.tls || matches!(conduit.link, Link::Gateway { has_tls: true, .. });
+        let encrypted = url.tls
+            || (self.transport != Transport::Hosted
+                && matches!(conduit.link, Link::Gateway { has_tls: true, .. }));
         Remote {
             url,
             alias,
@@ -77,6 +81,8 @@ impl Call {
             encrypted,
             authenticated: self.authenticated,
             credentials: None,
+            is_tapped: matches!(conduit.link, Link::Tap { .. }),
+            unread: self.unread,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Verifies upstream servers, against the system's roots or `SSL_CERT_FILE`.
+//! Verifies upstream servers, against the system's roots, `SSL_CERT_FILE` or a client's own.
 
 use std::{
     cell::Cell,
@@ -30,8 +30,8 @@ pub fn provider() -> Arc<CryptoProvider> {
 }
 
 pub struct Trust {
-    http1: TlsConnector,
-    either: TlsConnector,
+    verifier: Arc<Verifier>,
+    pub connector: TlsConnector,
 }
 
 impl Trust {
@@ -44,20 +44,16 @@ impl Trust {
         roots.add_parsable_certificates(certificates.iter().cloned());
         let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?;
+        let verifier = Arc::new(Verifier { roots, certificates });
         let config = builder
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Verifier { roots, certificates }))
+            .with_custom_certificate_verifier(verifier.clone())
             .with_client_cert_resolver(Arc::new(NoCertificate));
-        let offering = |protocols: &[&[u8]]| {
-            let mut config = config.clone();
-            config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
-            TlsConnector::from(Arc::new(config))
-        };
-        Ok(Self { http1: offering(&[HTTP1]), either: offering(&[HTTP2, HTTP1]) })
+        Ok(Self { verifier, connector: Arc::new(config).into() })
     }
 
-    pub fn connector(&self, with_http2: bool) -> &TlsConnector {
-        if with_http2 { &self.either } else { &self.http1 }
+    pub fn roots(&self) -> &[CertificateDer<'static>] {
+        &self.verifier.certificates
     }
 }
 

@@ -19,6 +19,7 @@ use hyper::{
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use mcpward_engine::web::Location;
 use mcpward_os::{ipc::Favour, lock};
 use rustls::pki_types::ServerName;
 use tokio::{
@@ -31,7 +32,7 @@ use super::{
     Conduit, Link, MAX_HEAD_BYTES, MAX_HEADERS, WINDOW_BYTES,
     bodies::Body,
     streams::{Stream, tune},
-    trust::{HTTP2, noting_requests},
+    trust::{HTTP1, HTTP2, noting_requests},
 };
 
 /// For each of connecting, opening a tunnel and shaking hands. A response may take any time.
@@ -58,6 +59,7 @@ impl Pool {
 /// Sends a `CONNECT`. Returns whether the proxy agreed, and the head of its response.
 pub async fn open_tunnel(proxy: &mut Stream, request: &[u8]) -> io::Result<(bool, Vec<u8>)> {
     proxy.write_all(request).await?;
+    proxy.flush().await?;
     let mut head = Vec::new();
     // A byte at a time, since what follows is the tunnel's.
     while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") && head.len() < MAX_HEAD_BYTES {
@@ -87,7 +89,10 @@ impl Conduit {
                     .await??
             }
         })?;
-        for request in &self.tunnels {
+        for super::Tunnel { proxy, request } in &self.tunnels {
+            if proxy.tls {
+                stream = self.secure(stream, proxy, vec![HTTP1.into()]).await.0?.0;
+            }
             if !timeout(TIMEOUT, open_tunnel(&mut stream, request)).await??.0 {
                 return Err(io::Error::other("the proxy refused the tunnel"));
             }
@@ -102,13 +107,38 @@ impl Conduit {
             // Without TLS only the client knows that the server speaks it.
             return Ok((stream, wants_http2 && self.relayed().is_some()));
         }
-        let name = ServerName::try_from(self.target.host.clone()).map_err(io::Error::other)?;
-        let handshake = self.web.trust.connector(wants_http2).connect(name, stream);
-        let (stream, was_asked) = timeout(TIMEOUT, noting_requests(handshake)).await?;
+        let protocols =
+            [HTTP2, HTTP1][usize::from(!wants_http2)..].iter().map(|protocol| protocol.to_vec());
+        let (shaken, was_asked) = self.secure(stream, &self.target, protocols.collect()).await;
         self.pool.wants_certificate.store(was_asked, Ordering::Relaxed);
-        let stream = stream?;
-        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2);
-        Ok((Box::new(stream), is_http2))
+        shaken.map(|(stream, protocol)| (stream, protocol.as_deref() == Some(HTTP2)))
+    }
+
+    /// Starts TLS. Returns the stream and its protocol, and whether the server asked for a client certificate.
+    pub(super) async fn secure(
+        &self,
+        stream: Stream,
+        host: &Location,
+        protocols: Vec<Vec<u8>>,
+    ) -> (io::Result<(Stream, Option<Vec<u8>>)>, bool) {
+        let connector = &self.trust.as_ref().unwrap_or(&self.web.trust).connector;
+        noting_requests(async {
+            let name = ServerName::try_from(host.host.clone()).map_err(io::Error::other)?;
+            let stream =
+                timeout(TIMEOUT, connector.with_alpn(protocols).connect(name, stream)).await??;
+            let protocol = stream.get_ref().1.alpn_protocol().map(Vec::from);
+            Ok((Box::new(stream) as Stream, protocol))
+        })
+        .await
+    }
+
+    /// Keeps a connection to the target for the next request. hyper notices if the server closes it.
+    pub(super) async fn adopt(&self, stream: Stream, is_http2: bool) {
+        if is_http2 {
+            *lock(&self.pool.http2) = start_http2(stream).await.ok();
+        } else if let Ok(sender) = start_http1(stream).await {
+            lock(&self.pool.http1).push(sender);
+        }
     }
 
     /// `is_next` says that the client has had the whole of every earlier response. The error is
@@ -171,23 +201,11 @@ impl Conduit {
         let (stream, is_http2) =
             Box::pin(self.connect(request.version() == Version::HTTP_2)).await?;
         if is_http2 {
-            let mut builder = http2::Builder::new(TokioExecutor::new());
-            let (mut sender, connection) = builder
-                .initial_connection_window_size(WINDOW_BYTES)
-                .handshake(TokioIo::new(stream))
-                .await?;
-            tokio::spawn(connection);
+            let mut sender = start_http2(stream).await?;
             *lock(&self.pool.http2) = Some(sender.clone());
             return Ok(sender.send_request(request).await?);
         }
-        let mut builder = http1::Builder::new();
-        let (mut sender, connection) = builder
-            .writev(false)
-            .preserve_header_case(true)
-            .max_headers(MAX_HEADERS)
-            .handshake(TokioIo::new(stream))
-            .await?;
-        tokio::spawn(connection.with_upgrades());
+        let mut sender = start_http1(stream).await?;
         let response = sender.send_request(for_http1(request)).await?;
         lock(&self.pool.http1).push(sender);
         Ok(response)
@@ -206,6 +224,24 @@ impl Conduit {
         };
         sender.ready().await.ok().map(|()| sender)
     }
+}
+
+async fn start_http1(stream: Stream) -> hyper::Result<http1::SendRequest<Body>> {
+    let mut builder = http1::Builder::new();
+    builder.writev(false).preserve_header_case(true).max_headers(MAX_HEADERS);
+    let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection.with_upgrades());
+    Ok(sender)
+}
+
+async fn start_http2(stream: Stream) -> hyper::Result<http2::SendRequest<Body>> {
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_header_list_size(MAX_HEAD_BYTES as u32);
+    let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    Ok(sender)
 }
 
 /// RFC 9113, section 8.

@@ -50,7 +50,7 @@ impl Service {
         let stream = tune(TcpStream::connect((&**host, port)).await?)?;
         let Some(trust) = &self.trust else { return Ok(stream) };
         let name = ServerName::try_from(host.clone()).map_err(io::Error::other)?;
-        Ok(Box::new(trust.connector(false).connect(name, stream).await?))
+        Ok(Box::new(trust.connector.connect(name, stream).await?))
     }
 
     async fn connect(&self) -> Result<MultiplexedConnection, String> {

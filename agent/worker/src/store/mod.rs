@@ -2,6 +2,7 @@
 
 pub mod approvals;
 pub mod chain;
+pub mod clients;
 pub mod membership;
 pub mod outbox;
 pub mod pins;
@@ -27,7 +28,11 @@ pub use self::writer::Writer;
 pub const FILE: &str = database_folder::FILE;
 
 /// The format's version is the number of these that were applied. One that was released never changes.
-const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/2.sql"),
+    include_str!("migrations/3.sql"),
+];
 /// How long one writer waits for another.
 const BUSY: Duration = Duration::from_secs(3);
 

@@ -21,6 +21,8 @@ struct Limits {
     sightings_per_user: i64,
     sighting_age: Duration,
     uses_per_sighting: i64,
+    clients_per_user: i64,
+    hosts_per_client: i64,
     content_bytes: i64,
     content_age: Duration,
 }
@@ -32,6 +34,8 @@ const LIMITS: Limits = Limits {
     sightings_per_user: 2048,
     sighting_age: DAY.saturating_mul(180),
     uses_per_sighting: 2048,
+    clients_per_user: 256,
+    hosts_per_client: 256,
     content_bytes: 1 << 30,
     content_age: DAY.saturating_mul(14),
 };
@@ -106,7 +110,16 @@ fn trim(database: &mut Connection, limits: &Limits, now: SystemTime) -> Result<(
         params![limits.uses_per_sighting],
     )?;
     run(
-        "DELETE FROM contents WHERE time < ? OR call <= (SELECT max(call) FROM
+        "DELETE FROM clients WHERE last_seen < ? OR id IN (SELECT id FROM
+         (SELECT id, row_number() OVER (PARTITION BY uid ORDER BY last_seen DESC) AS place FROM clients) WHERE place > ?)",
+        params![before(limits.sighting_age), limits.clients_per_user],
+    )?;
+    run(
+        "DELETE FROM client_hosts WHERE last_seen < ? OR (client, host) IN (SELECT client, host FROM
+         (SELECT *, row_number() OVER (PARTITION BY client ORDER BY last_seen DESC) AS place FROM client_hosts) WHERE place > ?)",
+        params![before(limits.event_age), limits.hosts_per_client],
+    )?;
+    run( "DELETE FROM contents WHERE time < ? OR call <= (SELECT max(call) FROM
          (SELECT call, sum(octet_length(request) + coalesce(octet_length(answer), 0)) OVER (ORDER BY call DESC) AS bytes FROM contents)
          WHERE bytes > ?)",
         params![before(limits.content_age), limits.content_bytes],
@@ -136,6 +149,8 @@ mod tests {
             );
             run("INSERT INTO uses VALUES (min(?1, 6), '', ?1, ?3, ?2)");
             run("INSERT INTO pins VALUES (?1, ?3, '', '{}', NULL, ?2, NULL, 0)");
+            run("INSERT INTO clients VALUES (?1, ?1, ?3, '{}', '{}', 0, ?2)");
+            run("INSERT INTO client_hosts VALUES (min(?1, 6), ?1, ?3, 0, 1, ?2, NULL)");
             run("INSERT INTO contents VALUES (?1, ?2, ?3, 0, 'four', NULL)");
         }
         let limits = Limits {
@@ -143,6 +158,8 @@ mod tests {
             warnings: 2,
             sightings_per_user: 2,
             uses_per_sighting: 1,
+            clients_per_user: 2,
+            hosts_per_client: 1,
             content_bytes: 9,
             ..LIMITS
         };
@@ -153,6 +170,8 @@ mod tests {
             ("id", "sightings", "2,3,5,6,7"),
             ("server", "pins", "2,3,5,6,7"),
             ("target", "uses", "2,3,5,7"),
+            ("id", "clients", "2,3,5,6,7"),
+            ("host", "client_hosts", "2,3,5,7"),
             ("call", "contents", "6,7"),
         ] {
             let sql = format!("SELECT group_concat({column} ORDER BY {column}) FROM {table}");

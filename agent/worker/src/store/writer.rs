@@ -18,7 +18,7 @@ use mcpward_engine::{
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use serde_json::{Value, to_string};
 
-use super::{chain, json, micros, pins, retention};
+use super::{chain, clients, json, micros, pins, retention};
 use crate::events::entry::{Description, Entry, chain_of};
 
 const TRIM_EVERY: Duration = Duration::from_secs(60);
@@ -99,7 +99,13 @@ impl Writer {
                     || Known { server: server.clone(), key: Profile::of(server).key(), row: None };
                 self.sessions.entry(address).or_insert_with(known)
             });
+            if let Some(news) = event.client_news() {
+                clients::note(&transaction, policy, news, time)?;
+            }
             match (known.as_deref(), event.content()) {
+                (Some(known), _) if event.is_connection() => {
+                    transaction.prepare_cached("UPDATE sightings SET connections = connections + 1, last_seen = max(last_seen, ?) WHERE key = ?")?.execute(params![time, known.key])?;
+                }
                 (Some(known), _) if event.is_sighting() => {
                     sight(&transaction, policy, known, time)?
                 }
@@ -226,5 +232,6 @@ fn cover(database: &mut Connection, policy: &Policy) -> Result<()> {
             .prepare_cached("UPDATE sightings SET coverage = ?1 WHERE id = ?2 AND coverage != ?1")?
             .execute(params![coverage, id])?;
     }
+    clients::cover(&transaction, policy)?;
     Ok(transaction.commit()?)
 }

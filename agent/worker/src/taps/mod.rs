@@ -53,11 +53,14 @@ pub struct Taps {
 impl Taps {
     pub fn start(worker: &Arc<Worker>, ring: OwnedFd) -> io::Result<()> {
         let (queue, inputs) = mpsc::sync_channel(MAX_QUEUED_BYTES / ring::BATCH_BYTES);
-        let _ = worker.taps.ring.set(Ring::start(ring, queue)?);
-        let worker = worker.clone();
+        let _ = worker.taps.ring.set(Ring::start(ring, queue, worker.hub.clone())?);
+        let (worker, runtime) = (worker.clone(), tokio::runtime::Handle::current());
         thread::Builder::new()
             .name("taps".into())
-            .spawn(move || Judge::new(worker).run(&inputs))
+            .spawn(move || {
+                let _for_webhooks = runtime.enter();
+                Judge::new(worker).run(&inputs)
+            })
             .map(drop)
     }
 
@@ -235,6 +238,7 @@ impl Judge {
             piece::FROM_CLIENT => Peer::Client,
             piece::FROM_SERVER => Peer::Server,
             piece::CLOSED => return self.end(id),
+            piece::WITHHELD => return self.release(piece, time, bytes),
             kind => {
                 let Some(activity) = activity::read(kind, bytes) else { return };
                 if id < FIRST_ID {
@@ -260,21 +264,23 @@ impl Judge {
         }
     }
 
-    fn carry_out(
-        &mut self,
-        id: SessionId,
-        Outcome { has_discovered, cut, is_judged, is_foreign }: Outcome,
-    ) {
-        // The gate has to know of the host before the client can connect again.
-        if has_discovered {
-            self.worker.publish_gates();
-        }
-        let message =
-            cut.map(|(host, reason)| ToSupervisor::Cut { tap: id, host: Some(host), reason });
-        if let Some(message) = message
-            .or((is_judged && self.policy.enforces()).then_some(ToSupervisor::Resume { tap: id }))
+    /// Lets out the write whose bytes came before this piece.
+    fn release(&mut self, piece: Piece, time: SystemTime, body: &[u8]) {
+        if piece.after_loss != 0
+            && let Some(Tap::Web(connection)) = self.live.get_mut(&piece.id)
         {
-            self.worker.supervisor.tell(&message);
+            let policies = tapped::Policies { in_force: &self.policy, observing: &self.observing };
+            let outcome = connection.feed(policies, Peer::Client, &[], true, time);
+            self.carry_out(piece.id, outcome);
+        }
+        if let Ok(pid) = bytemuck::try_pod_read_unaligned(body) {
+            self.worker.supervisor.tell(&ToSupervisor::Judged { pid });
+        }
+    }
+
+    fn carry_out(&mut self, id: SessionId, Outcome { cut, is_foreign }: Outcome) {
+        if let Some((host, reason)) = cut {
+            self.worker.supervisor.tell(&ToSupervisor::Cut { tap: id, host: Some(host), reason });
         }
         if is_foreign {
             self.end(id);

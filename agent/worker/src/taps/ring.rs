@@ -56,7 +56,11 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub fn start(descriptor: OwnedFd, queue: SyncSender<Input>) -> io::Result<Arc<Self>> {
+    pub fn start(
+        descriptor: OwnedFd,
+        queue: SyncSender<Input>,
+        hub: Arc<crate::hub::Hub>,
+    ) -> io::Result<Arc<Self>> {
         let ring = Arc::new(Self { descriptor, mapped: Mutex::default(), queue });
         // If it cannot be mapped, the agent should not say that it is ready.
         ring.map()?;
@@ -71,7 +75,10 @@ impl Ring {
                 if !own.drain(is_due.then_some(Input::Tick(ticked))) {
                     break;
                 }
-                thread::sleep(GATHER);
+                // A request may be waiting for its verdict.
+                if !hub.policy().gates_tls() {
+                    thread::sleep(GATHER);
+                }
                 own.wait(TICK);
             }
         })?;

@@ -4,6 +4,7 @@ mod calls;
 mod client;
 mod effects;
 mod envelope;
+mod hosts;
 mod lists;
 mod model;
 mod remote;
@@ -100,6 +101,8 @@ pub struct Session {
     is_model: bool,
     /// The client's requests that a worker's end answered with an error. The server may answer them yet.
     lost: HashSet<Id>,
+    /// What the last event said of why its TLS is not read.
+    reported_unread: Option<crate::client::Unread>,
 }
 
 /// The judging of one frame or one change.
@@ -148,6 +151,7 @@ impl Session {
             was_admitted: false,
             is_model: false,
             lost: HashSet::new(),
+            reported_unread: None,
         }
     }
 

@@ -9,7 +9,7 @@ use super::{
     End, Forward, Hold, Session, Turn, Verdict, envelope::protocol_finding, standing::Standing,
 };
 use crate::{
-    checks::{Effect, Finding, Subject, Violation},
+    checks::{Subject, Violation},
     detect::mask,
     event::{Outcome, Shared},
     identity::Server,
@@ -34,6 +34,17 @@ pub struct Reply {
 }
 
 impl Reply {
+    /// Returns the message of its first error.
+    pub fn reason(&self) -> String {
+        let errors: serde_json::Value = serde_json::from_slice(&self.body).unwrap_or_default();
+        errors.get(0).unwrap_or(&errors)["error"]["message"].as_str().unwrap_or_default().into()
+    }
+
+    /// Whether it answers a request, and not a notification or a line that could not be read.
+    pub fn answers_a_request(&self) -> bool {
+        !self.body.starts_with(br#"{"jsonrpc":"2.0","id":null"#)
+    }
+
     /// SDKs show a JSON-RPC error only if it comes with 200.
     fn new(errors: Vec<u8>, refusal: &Refusal) -> Self {
         let status = match errors.is_empty() {
@@ -236,41 +247,13 @@ impl Session {
         Some(self.refuse(ticket, &refusal.clone(), now))
     }
 
+    /// Whether a request of the client's has no answer yet.
+    pub fn awaits_answers(&self) -> bool {
+        self.client_requests.len() > 0
+    }
+
     pub fn has_connected(&self) -> bool {
         self.connect_event.is_some()
-    }
-
-    /// Judges TLS by its host alone. Returns the reason for a refusal.
-    pub fn judge_host(
-        &mut self,
-        policy: &Policy,
-        is_known: bool,
-        now: SystemTime,
-    ) -> Option<String> {
-        let violations = policy.inspect(
-            if is_known { &Subject::Connection } else { &Subject::UnknownHost },
-            &self.server,
-        );
-        if is_known {
-            self.connect(now);
-        }
-        Turn::new(self, policy, now).record_once(violations).err().map(|refusal| refusal.line())
-    }
-
-    /// Reports a client that did not accept the agent's certificate. Returns a line for its user.
-    pub fn judge_distrust(&mut self, policy: &Policy, now: SystemTime) -> Option<String> {
-        let fix = "the client did not accept mcpward's certificate. Run `mcpward ca install` and restart the client, or list the host under `tls.passthrough`";
-        let finding = Finding {
-            check: "check_interception",
-            title: "TLS client does not trust the agent".into(),
-            description: format!("TLS to '{}' was not established: {fix}", self.server.shown()),
-            reason: fix.into(),
-            location: "message.url".into(),
-            content: self.server.shown(),
-            effect: Effect::Block,
-        };
-        let mut turn = Turn::new(self, policy, now);
-        turn.record(vec![turn.own_violation(finding)]).err().map(|refusal| refusal.line())
     }
 
     /// Records the requests of a response that has ended without answering them.
@@ -283,7 +266,7 @@ impl Session {
         Reply::new(ticket.errors(|id| refusal.response(Some(id))), refusal)
     }
 
-    fn end_requests(&mut self, ticket: &Ticket, outcome: Outcome, now: SystemTime) {
+    pub(super) fn end_requests(&mut self, ticket: &Ticket, outcome: Outcome, now: SystemTime) {
         for id in &ticket.ids {
             if let Some(expect) = self.client_requests.remove(id) {
                 self.finish(Some(id), expect, outcome, now);
@@ -345,7 +328,7 @@ impl Turn<'_> {
         Ruling::Forward { replaced, errors, ticket, headers: std::mem::take(&mut self.new_headers) }
     }
 
-    fn turn_away(&mut self, body: &[u8], refusal: &Refusal) -> Reply {
+    pub(super) fn turn_away(&mut self, body: &[u8], refusal: &Refusal) -> Reply {
         let skimmer = Skimmer::over(body);
         if skimmer.glimpses.iter().any(|glimpse| !glimpse.methods.is_empty()) {
             self.refuse_unparsed(Peer::Client, &skimmer, refusal);
@@ -354,7 +337,7 @@ impl Turn<'_> {
     }
 
     /// Records what blocks each time, and what only warns once a session.
-    fn record_once(&mut self, mut violations: Vec<Violation>) -> Result<(), Refusal> {
+    pub(super) fn record_once(&mut self, mut violations: Vec<Violation>) -> Result<(), Refusal> {
         if let Standing::Proven { reported } = &mut self.session.standing {
             violations.retain(|violation| {
                 let is_new = !reported.contains(&violation.key());

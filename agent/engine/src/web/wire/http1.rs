@@ -187,7 +187,11 @@ impl Reader {
         *response.headers_mut() = headers(head.headers);
         side.buffer.advance(length);
         let status = response.status();
-        if !status.is_informational() {
+        if status == http::StatusCode::SWITCHING_PROTOCOLS {
+            (client.state, side.state, side.stream) = (State::Endless, State::Endless, *stream);
+            parts.push(Part::Response(*stream, response));
+            self.asked.clear();
+        } else if !status.is_informational() {
             let is_empty = matches!(status.as_u16(), 204 | 304)
                 || method == Method::HEAD
                 || (method == Method::CONNECT && status.is_success());

@@ -4,7 +4,10 @@ use http::{
     HeaderMap, HeaderName, HeaderValue, Uri,
     header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING},
 };
-use mcpward_engine::web::{self, Location};
+use mcpward_engine::{
+    model::hosted,
+    web::{self, Location, websocket},
+};
 
 use super::super::{
     Conduit, MAX_HEAD_BYTES, MAX_HEADERS, streams::HTTP2_PREFACE, upgrades_to_http2,
@@ -48,6 +51,15 @@ pub fn classify(conduit: &Conduit, bytes: &[u8]) -> Next {
     next
 }
 
+/// Whether these bytes begin, or could go on to begin, with one of the usual methods.
+pub fn opens_like_http(bytes: &[u8]) -> bool {
+    let methods =
+        ["GET ", "POST ", "PUT ", "PATCH ", "DELETE ", "HEAD ", "OPTIONS ", "CONNECT ", "PRI "];
+    methods
+        .iter()
+        .any(|method| bytes.iter().zip(method.as_bytes()).all(|(byte, letter)| byte == letter))
+}
+
 fn first_size(next: &Next) -> Option<usize> {
     match *next {
         Next::Plain { head, length } => head.checked_add(usize::try_from(length?).ok()?),
@@ -72,7 +84,7 @@ fn first(conduit: &Conduit, bytes: &[u8]) -> Next {
         Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD_BYTES => Next::Unclear,
         // A lenient server may read what we cannot, so hyper turns it away.
         _ if request.version.is_some()
-            || request.method.is_some_and(|method| ["POST", "PUT", "GET"].contains(&method)) =>
+            || request.method.is_some_and(|method| ["POST", "PUT"].contains(&method)) =>
         {
             Next::Judged
         }
@@ -110,7 +122,7 @@ fn request_kind(
     let uri: Uri = request.path?.parse().ok()?;
     if request.method? == "CONNECT" {
         let target = Location::new(false, uri.host()?, uri.port_u16(), "")
-            .filter(|_| !conduit.target.tls)?;
+            .filter(|_| !conduit.is_at_a_refused_host())?;
         return Some(Next::Tunnel { head, target });
     }
     let field = |field: &httparse::Header| {
@@ -120,7 +132,9 @@ fn request_kind(
     if upgrades_to_http2(&headers)
         || headers.contains_key(EXPECT)
         || headers.contains_key(CONTENT_ENCODING)
-        || web::is_mcp(&headers, b"", false)
+        || web::is_mcp(&headers, b"", false) || conduit.is_at_a_refused_host()
+// hyper ends the connection after its response.
+|| conduit.web.hub.is_stopping()
     {
         return None;
     }
@@ -143,20 +157,27 @@ fn request_kind(
             httparse::Status::Complete((start, size)) if body.len() > start => {
                 let first =
                     body[start..].get(..usize::try_from(size).ok()?).unwrap_or(&body[start..]);
-                (!web::may_be_mcp(&headers, first, is_known())).then_some(plain)
+                (!web::may_be_mcp(&headers, first, is_known()) && hosted::servers(first).is_empty())
+                    .then_some(plain)
             }
             _ => (body.len() < MAX_HEAD_BYTES).then_some(Next::Unclear),
         };
     };
     let body = body.get(..usize::try_from(length).ok()?).unwrap_or(body);
     if length == 0 {
+        let (method, is_client) = (request.method?.parse().ok()?, conduit.client.is_some());
+        let is_a_socket = websocket::is_upgrade(&method, &headers)
+            && (is_client || websocket::declares_mcp(&headers) || is_known());
         // Only its response tells legacy SSE from any other event stream.
-        (!web::accepts_events(&headers)).then_some(plain)
+        let may_be_legacy = web::may_open_legacy(&method, &headers)
+            && (is_client || uri.path().trim_end_matches('/').ends_with("/sse"));
+        (!(is_a_socket || may_be_legacy || web::accepts_events(&headers))).then_some(plain)
     } else if !web::may_be_mcp(&headers, body, is_known()) {
-        Some(plain)
+        hosted::servers(body).is_empty().then_some(plain)
     } else if (body.len() as u64) < length {
         (length <= MAX_BODY_BYTES).then_some(Next::Unclear)
     } else {
-        (!web::is_mcp(&headers, body, is_known())).then_some(plain)
+        (!web::is_mcp(&headers, body, is_known()) && hosted::servers(body).is_empty())
+            .then_some(plain)
     }
 }

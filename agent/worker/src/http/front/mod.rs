@@ -7,7 +7,7 @@ use std::{io, pin::pin, time::Duration};
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 
-use self::classify::{Next, classify};
+use self::classify::{Next, classify, opens_like_http};
 use super::{
     Conduit, MAX_HEAD_BYTES,
     bodies::BODY_WAIT,
@@ -18,6 +18,8 @@ use super::{
 
 /// A client that is silent for this long may be waiting for the server to speak first.
 const SILENCE: Duration = Duration::from_millis(200);
+/// How long a start that could only be some rare method of HTTP waits for more.
+const WORD_WAIT: Duration = Duration::from_millis(20);
 /// Tunnels within tunnels.
 const MAX_TUNNELS: usize = 4;
 
@@ -32,7 +34,10 @@ pub async fn serve(
     let mut is_used = false;
     loop {
         let next = match &mut server {
-            Some(server) => relay(&conduit, &mut client, &mut buffer, server, &mut is_used).await?,
+            Some(server) => tokio::select! {
+                next = relay(&conduit, &mut client, &mut buffer, server, &mut is_used) => next?,
+                () = until_refused(&conduit), if conduit.terminated.is_some() => None,
+            },
             None => {
                 match tokio::time::timeout(SILENCE, await_next(&conduit, &mut client, &mut buffer))
                     .await
@@ -47,18 +52,22 @@ pub async fn serve(
             Some(Next::Judged) => break,
             Some(Next::Tls) => {
                 conduit.pool.keep(server.take().map(Ok));
-                let Some(plain) = tls::open(&mut conduit, client, buffer).await? else {
+                let Some((own, opened)) = Box::pin(tls::open(conduit, client, buffer)).await?
+                else {
                     return Ok(());
                 };
-                (client, buffer) = plain;
+                (conduit, client, buffer, server) =
+                    (own, opened.client, opened.first, opened.server);
             }
             Some(Next::Tunnel { head, target }) if let Some(server) = &mut server => {
                 let request = buffer.split_to(head).freeze();
                 let (is_open, response) = open_tunnel(server, &request).await?;
                 client.write_all(&response).await?;
+                client.flush().await?;
                 is_used = !is_open;
                 if is_open && conduit.tunnels.len() < MAX_TUNNELS {
-                    conduit.tunnels.push(request);
+                    conduit.tunnels.push(super::Tunnel { proxy: conduit.target.clone(), request });
+                    conduit.terminated = None;
                     conduit.aim_at(target);
                 } else if is_open {
                     return Err(io::Error::other("too many tunnels"));
@@ -78,11 +87,24 @@ pub async fn serve(
         }
     }
     // The client has had that server's first HTTP/2 frames, which hyper would wait for.
-    let is_fresh = !is_used && !conduit.target.tls && !buffer.starts_with(HTTP2_PREFACE);
-    conduit.pool.keep(server.filter(|_| is_fresh).map(Ok));
-    conduit.relayed().into_iter().for_each(|relayed| relayed.release_stderr());
+    let is_http1 = !buffer.starts_with(HTTP2_PREFACE);
+    // A stopping agent can dial no other.
+    if let Some(server) = server.filter(|_| is_http1 && (!is_used || conduit.web.hub.is_stopping()))
+    {
+        conduit.adopt(server, false).await;
+    }
+    conduit.release_stderr();
     conduit.serve(Rewound::stream(buffer, client)).await;
     Ok(())
+}
+
+/// Returns when a new policy refuses the host of a terminated connection.
+async fn until_refused(conduit: &Conduit) {
+    let mut orders = conduit.web.hub.follow();
+    while orders.changed().await.is_ok() && !conduit.is_at_a_refused_host() {}
+    conduit
+        .opaque(&conduit.target, None)
+        .with(|session, policy, now| session.judge_host(policy, false, now));
 }
 
 /// Returns whether there were more bytes.
@@ -102,12 +124,19 @@ async fn await_next(
         if !matches!(next, Next::Unclear) {
             return Ok(Some(next));
         }
-        let patience = if buffer.ends_with(b"\r\n\r\n") { BODY_WAIT } else { Duration::MAX };
+        // All of a client's connections come here, and some other protocol may have had its say.
+        let (patience, then) = match &buffer[..] {
+            word @ [_, ..] if conduit.client.is_some() && !opens_like_http(word) => {
+                (WORD_WAIT, Next::Foreign)
+            }
+            head if head.ends_with(b"\r\n\r\n") => (BODY_WAIT, Next::Judged),
+            _ => (Duration::MAX, Next::Unclear),
+        };
         match tokio::time::timeout(patience, fill(client, buffer)).await {
             Ok(Ok(true)) => {}
             // A server could act on half a request, so that goes nowhere.
             Ok(ended) => return ended.map(|_| None),
-            Err(_) => return Ok(Some(Next::Judged)),
+            Err(_) => return Ok(Some(then)),
         }
     }
 }
@@ -125,7 +154,11 @@ async fn relay(
     let mut responses = pin!(copy(&mut from_server, &mut to_client));
     let mut requests = pin!(async {
         loop {
-            match await_next(conduit, &mut from_client, buffer).await? {
+            let next = await_next(conduit, &mut from_client, buffer).await?;
+            if !matches!(next, Some(Next::Tls | Next::Tunnel { .. })) {
+                conduit.release_stderr();
+            }
+            match next {
                 Some(Next::Plain { head, length }) => {
                     *is_used = true;
                     let mut body = Body { from: &mut from_client, to: &mut to_server, buffer };
@@ -140,7 +173,12 @@ async fn relay(
                     to_server.flush().await?;
                     return copy(&mut from_client, &mut to_server).await.map(|()| None);
                 }
-                None => return to_server.shutdown().await.map(|()| None),
+                None => {
+                    if conduit.client.is_some() && !opens_like_http(buffer) {
+                        to_server.write_all_buf(buffer).await?;
+                    }
+                    return to_server.shutdown().await.map(|()| None);
+                }
                 next => return Ok(next),
             }
         }

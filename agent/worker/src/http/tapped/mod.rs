@@ -2,6 +2,8 @@
 
 mod body;
 mod response;
+mod socket;
+mod verdict;
 
 use std::{
     collections::BTreeMap,
@@ -13,18 +15,17 @@ use std::{
 use http::{Method, header::HOST, request::Parts, uri::Authority};
 use mcpward_engine::{
     identity::Identity,
-    inventory::Rehearsal,
-    mcp::{Peer, Ruling},
+    mcp::Peer,
     policy::Policy,
     web::{
-        self, Location, TlsPlan,
+        Location, TlsPlan,
         wire::{Part, StreamId, Wire},
     },
 };
 use mcpward_os::{ipc::Way, process::Process};
 
-use self::{body::Body, response::Response};
-use super::{Conduit, Link, Web, answer::Exchange, conversations::Conversation, place::Call};
+use self::{body::Body, response::Response, socket::Socket};
+use super::{Conduit, Link, Web, conversations::Conversation};
 use crate::{claim::Claim, relayed::locate};
 
 /// Past this many open requests on one connection, the oldest is forgotten.
@@ -38,12 +39,8 @@ pub struct Policies<'a> {
 
 #[derive(Default)]
 pub struct Outcome {
-    /// The first-send gate has a new host to look for.
-    pub has_discovered: bool,
     /// The host to cut the caller off from, and why.
     pub cut: Option<(Location, String)>,
-    /// A request over TLS was dealt with, which its caller may be waiting for.
-    pub is_judged: bool,
     /// There is no point in copying more.
     pub is_foreign: bool,
 }
@@ -51,6 +48,7 @@ pub struct Outcome {
 enum Stream {
     Request(Box<Parts>, Body),
     Response(Box<Response>),
+    Socket(Box<Socket>),
 }
 
 pub struct Connection {
@@ -61,6 +59,7 @@ pub struct Connection {
     direct: Option<Vec<Way>>,
     /// Under TLS only a request says where the connection leads.
     conduit: Option<Arc<Conduit>>,
+    claim: Option<super::overlap::Tapped>,
     wire: Wire,
     streams: BTreeMap<StreamId, Stream>,
     latest: Option<Arc<Conversation>>,
@@ -77,6 +76,7 @@ impl Connection {
             network,
             direct,
             conduit: None,
+            claim: None,
             wire,
             streams,
             latest: None,
@@ -116,7 +116,7 @@ impl Connection {
         for part in self.wire.feed(from, bytes, after_loss) {
             self.take(policies, part, time, &mut outcome);
         }
-        outcome.is_judged = self.direct.is_some() && (outcome.is_judged || outcome.is_foreign);
+
         outcome
     }
 
@@ -137,26 +137,54 @@ impl Connection {
                 (Peer::Server, Some(Stream::Response(response))) => {
                     let is_wanted = response.push(policy, bytes, time);
                     if !is_wanted {
-                        self.forget(id, outcome);
+                        self.forget(policies, id, outcome);
+                    }
+                }
+                (_, Some(Stream::Socket(socket))) => {
+                    let (conversation, headers) =
+                        (socket.conversation.clone(), socket.headers.clone());
+                    for message in socket.push(from, &bytes) {
+                        match (from, message) {
+                            (Peer::Client, message) => {
+                                let body = message.as_deref().map_err(|&why| (&b""[..], why));
+                                self.rule(policies, &conversation, &headers, body, time, outcome);
+                            }
+                            (Peer::Server, Ok(message)) => {
+                                let _already_delivered = conversation.learning(|session, _, _| {
+                                    session.judge_answer(policy, &message, time)
+                                });
+                            }
+                            (Peer::Server, Err(why)) => {
+                                conversation.with(|session, _, _| {
+                                    session.judge_unreadable_answer(
+                                        policy,
+                                        &Default::default(),
+                                        why,
+                                        time,
+                                    )
+                                });
+                            }
+                        }
                     }
                 }
                 _ => {}
             },
             Part::End(Peer::Client, id) => {
                 if let Some(Stream::Request(head, body)) = self.streams.remove(&id) {
-                    let response = self.judge(policies, &head, &body, time, outcome);
-                    self.streams
-                        .extend(response.map(|response| (id, Stream::Response(response.into()))));
-                    outcome.is_judged = true;
+                    let next = self.judge(policies, &head, &body, time, outcome);
+                    self.streams.extend(next.map(|next| (id, next)));
                     outcome.is_foreign |=
                         self.is_of_no_interest() && head.method != Method::CONNECT;
                 }
             }
             Part::Response(id, head) => {
-                if let Some(Stream::Response(response)) = self.streams.get_mut(&id)
-                    && !response.begin(policy, head, time)
-                {
-                    self.forget(id, outcome);
+                let is_wanted = match self.streams.get_mut(&id) {
+                    Some(Stream::Response(response)) => response.begin(policy, head, time),
+                    Some(Stream::Socket(socket)) => socket.begin(&head),
+                    _ => true,
+                };
+                if !is_wanted {
+                    self.forget(policies, id, outcome);
                 }
             }
             Part::End(Peer::Server, id) => {
@@ -165,27 +193,38 @@ impl Connection {
                 }
             }
             Part::Reset(id) => drop(self.streams.remove(&id)),
-            Part::Lost(from) => self.streams.retain(|_, stream| match (from, stream) {
-                (Peer::Client, Stream::Request(..)) => false,
-                (Peer::Server, Stream::Response(response)) => response.survives_a_loss(),
-                _ => true,
-            }),
-            Part::Unreadable if !std::mem::replace(&mut self.has_gap, true) => {
-                let pid = self.caller.pid.unwrap_or_default();
-                let description = format!(
-                    "an HTTP/2 connection of process {pid} goes unjudged, because its start was not seen"
-                );
-                self.web.hub.events.gap("worker", description, 1);
-                outcome.is_judged = true;
+            Part::Lost(from) => {
+                self.streams.retain(|_, stream| match (from, stream) {
+                    (Peer::Client, Stream::Request(..)) => false,
+                    (Peer::Server, Stream::Response(response)) => response.survives_a_loss(),
+                    (_, Stream::Socket(socket)) => {
+                        socket.lose(from);
+                        true
+                    }
+                    _ => true,
+                });
+                if from == Peer::Client && self.conduit.is_some() {
+                    self.miss(policies.in_force, outcome);
+                }
             }
-            Part::Unreadable => {}
+            Part::Unreadable => {
+                self.miss(policies.in_force, outcome);
+                if !std::mem::replace(&mut self.has_gap, true) {
+                    let (pid, fate) = (
+                        self.caller.pid.unwrap_or_default(),
+                        if outcome.cut.is_some() { "was cut" } else { "goes unjudged" },
+                    );
+                    self.web.hub.events.gap("worker", format!("an HTTP/2 connection of process {pid} {fate}, because its start was not seen"), 1);
+                }
+            }
             Part::Foreign => outcome.is_foreign = true,
         }
     }
 
-    fn forget(&mut self, id: StreamId, outcome: &mut Outcome) {
+    fn forget(&mut self, policies: Policies, id: StreamId, outcome: &mut Outcome) {
         self.streams.remove(&id);
-        outcome.is_foreign |= self.is_of_no_interest();
+        // The next request may be on its way already, and would go unjudged with the tap.
+        outcome.is_foreign |= self.is_of_no_interest() && !self.is_gated(policies.in_force);
     }
 
     /// The kernel looks at HTTP/1's next request afresh. HTTP/2 cannot be picked up again.
@@ -207,13 +246,8 @@ impl Connection {
             Some(direct) if self.conduit.is_none() => {
                 let host = target(true).filter(|host| policy.tls_plan(host) != TlsPlan::Ignore)?;
                 let count = direct.iter().filter(|way| way.leads_to(&host)).count();
-                self.conduit = Some(
-                    self.web
-                        .discovered
-                        .claim(&self.caller, &host, count)
-                        .then(|| self.lead_to(host))?
-                        .into(),
-                );
+                self.claim = Some(self.web.overlap.tap(&self.caller, &host, count)?);
+                self.conduit = Some(self.lead_to(host).into());
             }
             None if head.method == Method::CONNECT => {
                 let mut conduit = self.lead_to(target(false)?);
@@ -223,72 +257,6 @@ impl Connection {
             _ => {}
         }
         Some(())
-    }
-
-    /// `None` if the response is of no interest.
-    fn judge(
-        &mut self,
-        policies: Policies,
-        head: &Parts,
-        body: &Body,
-        time: SystemTime,
-        outcome: &mut Outcome,
-    ) -> Option<Response> {
-        let conduit = self.conduit.clone()?;
-        let mut call = conduit.call(head);
-        let decoded = body.whole();
-        let shown = decoded.as_ref().copied().unwrap_or(body.start());
-        let Some(conversation) = conduit.conversation(head, &mut call, shown, decoded.is_err())
-        else {
-            // It may be the GET of legacy SSE.
-            let may_be_a_stream = head.method == Method::GET && web::accepts_events(&head.headers);
-            return may_be_a_stream
-                .then(|| Response::new(Exchange::new(conduit, None, call, head)));
-        };
-        self.latest = Some(conversation.clone());
-        let mut exchange = Exchange::new(conduit.clone(), Some(conversation.clone()), call, head);
-        if self.direct.is_some() {
-            outcome.has_discovered |= self.web.discovered.insert(&self.caller, &conduit.target);
-            if let Some(denial) = self.review(policies.in_force, time) {
-                outcome.cut = Some(denial);
-                return None;
-            }
-        }
-        let ruling = conversation.learning(|session, _, _| {
-            if let Some(resolver) = self.web.hub.resolver(policies.observing) {
-                resolver.update(session, policies.observing);
-            }
-            // This request may have arrived. Cutting the caller off sends its next to the relay.
-            if policies.in_force.enforces()
-                && self.direct.is_some()
-                && policies.in_force.tls_plan(&conduit.target) != TlsPlan::Opaque
-            {
-                let hits = Rehearsal::of(policies.in_force, session.server())
-                    .exchange(&String::from_utf8_lossy(shown), None);
-                let reason = hits.iter().find(|hit| hit.blocks).map(|hit| {
-                    format!("mcpward cut this connection: {} (rule {})", hit.reason, hit.rule)
-                });
-                outcome.cut =
-                    outcome.cut.take().or(reason.map(|reason| (conduit.target.clone(), reason)));
-            }
-            match decoded {
-                Ok(body) => session.judge_request(policies.observing, &head.headers, body, time).0,
-                Err(why) => session.judge_unreadable_request(policies.observing, shown, why, time),
-            }
-        });
-        if let Ruling::Forward { ticket, .. } = ruling {
-            exchange.ticket = ticket;
-        }
-        Some(Response::new(exchange))
-    }
-
-    /// Applies the connection rules that enforce. Plain HTTP meets them at the first-send gate.
-    pub fn review(&mut self, policy: &Policy, time: SystemTime) -> Option<(Location, String)> {
-        let conduit = self.conduit.as_ref().filter(|_| self.direct.is_some())?;
-        let judge = |session: &mut mcpward_engine::mcp::Session, _: &Policy, _| {
-            session.is_denied(policy).then(|| session.judge_host(policy, true, time))?
-        };
-        Some((conduit.target.clone(), self.latest.as_ref()?.with(judge)?))
     }
 
     /// A socket's end is reported. A process that exits need not free its TLS connections.
@@ -309,22 +277,5 @@ impl Connection {
                 &mut Outcome::default(),
             );
         }
-        if let Some(conduit) = self.conduit.as_ref().filter(|_| self.direct.is_some()) {
-            self.web.discovered.release(&self.caller, &conduit.target);
-        }
     }
-}
-
-/// Judges a ClientHello that went by while nothing enforced. `is_tapped` says that the messages
-/// will follow, and with them the whole URL.
-pub fn greeted(web: &Arc<Web>, caller: Identity, network: u64, host: Location, is_tapped: bool) {
-    let policy = web.hub.policy().observing();
-    let is_known = match policy.tls_plan(&host) {
-        TlsPlan::Unknown => false,
-        TlsPlan::Opaque if !is_tapped => true,
-        _ => return,
-    };
-    let conduit = Conduit::new(web.clone(), Link::Tap { network }, caller, host.clone());
-    let conversation = web.conversations.of_client(&conduit, &Call::opaque(host), false);
-    conversation.with(|session, _, now| session.judge_host(&policy, is_known, now));
 }

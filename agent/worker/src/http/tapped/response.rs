@@ -1,6 +1,6 @@
 //! A copy of one response.
 
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use http::{Method, StatusCode};
@@ -15,7 +15,7 @@ use mcpward_engine::{
 use super::body::Body;
 use crate::{
     claim::Claim,
-    http::{answer::Exchange, events::FRAMING_BYTES},
+    http::{answer::Exchange, conversations::Conversation, events::FRAMING_BYTES},
 };
 
 /// A stream that has named no endpoint within this many bytes is copied no further.
@@ -125,6 +125,13 @@ impl Response {
                 session.judge_unreadable_answer(policy, &self.exchange.ticket, why, time)
             });
         }
+    }
+
+    /// Returns its session, if it is the stream of legacy SSE.
+    pub fn legacy_session(&self) -> Option<&Arc<Conversation>> {
+        self.exchange.conversation.as_ref().filter(|conversation| {
+            self.exchange.method == Method::GET && conversation.is_half_seen().is_some()
+        })
     }
 
     /// A stream of events goes on with its next event. Any other body is of no use with a hole.

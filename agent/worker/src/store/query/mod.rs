@@ -15,6 +15,8 @@ use super::{json, pins};
 pub enum Query {
     /// Gives a list of [`Sighting`].
     Sightings,
+    /// Gives a list of [`super::clients::SeenClient`].
+    Clients,
     /// Gives a list of [`pins::Stored`].
     Pins,
     /// Gives an [`events::Page`].
@@ -29,6 +31,8 @@ pub struct Sighting {
     pub first_seen: i64,
     pub last_seen: i64,
     pub calls: i64,
+    /// How often it was reached without its messages being seen.
+    pub connections: i64,
     /// The tools that were called.
     pub tools: Vec<String>,
 }
@@ -38,6 +42,7 @@ impl Query {
     pub fn answer(&self, database: &Connection, viewer: Option<u32>) -> Result<Value> {
         Ok(match self {
             Self::Sightings => to_value(sightings(database, viewer)?)?,
+            Self::Clients => to_value(super::clients::list(database, viewer)?)?,
             Self::Pins => to_value(pins::list(database, viewer)?)?,
             Self::Events(filter) => to_value(events::page(database, viewer, filter)?)?,
         })
@@ -48,7 +53,8 @@ impl Query {
 pub fn sightings(database: &Connection, viewer: Option<u32>) -> Result<Vec<Sighting>> {
     let mut select = database.prepare(
         "SELECT id, profile, coverage, first_seen, last_seen, calls,
-             (SELECT json_group_array(target) FROM uses WHERE sighting = id AND method = 'tools/call')
+             (SELECT json_group_array(target) FROM uses WHERE sighting = id AND method = 'tools/call'),
+             connections
          FROM sightings WHERE ?1 IS NULL OR uid = ?1 ORDER BY last_seen DESC",
     )?;
     let read = |row: &Row| {
@@ -60,6 +66,7 @@ pub fn sightings(database: &Connection, viewer: Option<u32>) -> Result<Vec<Sight
             last_seen: row.get(4)?,
             calls: row.get(5)?,
             tools: json(row, 6)?,
+            connections: row.get(7)?,
         })
     };
     Ok(select.query_map([viewer], read)?.collect::<Result<_, _>>()?)

@@ -1,0 +1,66 @@
+//! Map entries by which the probes know MCP clients, and hold back the TLS of other programs.
+
+use bytemuck::{Pod, Zeroable};
+
+/// An executable file as the kernel sees it. Any change to its content changes this.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct FileKey {
+    pub inode: crate::Inode,
+    pub size: u64,
+    /// Its `ctime`, in nanoseconds.
+    pub changed: u64,
+}
+
+/// What the `CLIENTS` map says of a process. A child inherits it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Mark {
+    /// One of [`mark`].
+    pub kind: u32,
+    /// The supervisor's number for the client.
+    pub id: u32,
+    /// The mount namespace in which its trust variables were last seen to work, or zero if it was given none.
+    pub mounts: u64,
+}
+
+pub mod mark {
+    /// It has begun TLS, and the supervisor has yet to say what it is.
+    pub const UNEXAMINED: u32 = 1;
+    pub const CLIENT: u32 = 2;
+    /// It is no client, and has inherited the trust variables of one.
+    pub const HEIR: u32 = 3;
+}
+
+/// The supervisor's progress with one process's writes to its TLS library. The probes count those in
+/// `WRITTEN`, and let the process's TLS out only while the two counts are equal.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Judged {
+    pub writes: u32,
+    /// How many times its connections were cut.
+    pub denials: u32,
+}
+
+/// The server name in a socket's ClientHello.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct ServerName {
+    pub length: u32,
+    pub bytes: [u8; 256],
+}
+
+impl ServerName {
+    pub fn new(name: &str) -> Self {
+        let (mut own, name) = (Self::zeroed(), name.as_bytes());
+        if let Some(start) = own.bytes.get_mut(..name.len()) {
+            start.copy_from_slice(name);
+            own.length = name.len() as u32;
+        }
+        own
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        str::from_utf8(self.bytes.get(..self.length as usize)?).ok().filter(|name| !name.is_empty())
+    }
+}

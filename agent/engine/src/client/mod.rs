@@ -1,0 +1,139 @@
+//! Tells MCP clients from other programs by the content of their files, and finds the servers that they are
+//! told of. The examiner reads the files, and brings them here.
+
+pub mod executable;
+pub mod keystore;
+pub mod manifest;
+pub mod servers;
+pub mod source;
+#[cfg(test)]
+mod tests;
+
+use mcpward_types::program::{Evidence, Program, Trust};
+use serde::{Deserialize, Serialize};
+
+use crate::identity::{base_name, launchers};
+
+/// What a program's files show of MCP.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Signs {
+    pub has_method_names: bool,
+    /// It imports or declares the client's half of an SDK.
+    pub has_client_half: bool,
+    pub has_server_half: bool,
+    /// It imports or declares an SDK that has both halves.
+    pub has_sdk: bool,
+}
+
+impl Signs {
+    pub fn add(&mut self, more: Self) {
+        self.has_method_names |= more.has_method_names;
+        self.has_client_half |= more.has_client_half;
+        self.has_server_half |= more.has_server_half;
+        self.has_sdk |= more.has_sdk;
+    }
+
+    /// A program that imports only the server's half is no client, whatever else its package has.
+    pub fn evidence(self) -> Option<Evidence> {
+        if self.has_client_half || (self.has_sdk && !self.has_server_half) {
+            Some(Evidence::Sdk)
+        } else {
+            (self.has_method_names && !self.has_server_half).then_some(Evidence::MethodNames)
+        }
+    }
+
+    /// Whether no further file could change [`Self::evidence`].
+    pub fn is_final(self) -> bool {
+        self.has_client_half
+    }
+}
+
+/// Whether a program that has sent MCP is taken for a client from then on. One that carries what others
+/// give it, as `curl`, `sshd` and `nginx` do, is not.
+pub fn may_be_remembered(file: &str) -> bool {
+    const SYSTEM: [&str; 7] =
+        ["/bin/", "/sbin/", "/lib/", "/usr/bin/", "/usr/sbin/", "/usr/libexec/", "/usr/lib/"];
+    const CARRIERS: &str = "ab busybox caddy conmon containerd-shim-runc-v2 crun curl dumb-init envoy fish h2load haproxy \
+        http httpd https nc ncat nginx runc socat sshd tini traefik wget wrk xh zsh";
+    let name = base_name(file);
+    let is_the_systems =
+        SYSTEM.iter().any(|folder| file.starts_with(folder)) && !file.contains("/node_modules/");
+    let is_a_carrier = CARRIERS.split(' ').any(|carrier| carrier == name)
+        || launchers::is_generic(name)
+        || launchers::is_text_filter(name);
+    !(file.is_empty() || is_the_systems || is_a_carrier || name.starts_with("mcpward"))
+}
+
+/// Why a client's TLS to a host is not read. This is a stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unread {
+    /// The client has not been given trust in the CA, and its TLS library cannot be tapped.
+    NoTrust,
+    Passthrough,
+    UnverifiedServer,
+    ClientCertificate,
+    Rejected,
+    OtherProtocol,
+    Unanswered,
+}
+
+impl Unread {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::NoTrust => {
+                "the client's TLS library cannot be read, and the client started without trust in the agent's CA"
+            }
+            Self::Passthrough => "its host is under `tls.passthrough`",
+            Self::UnverifiedServer => {
+                "the server's certificate does not verify against what the client trusts"
+            }
+            Self::ClientCertificate => "the server asks for a client certificate",
+            Self::Rejected => "the client rejected the agent's certificate",
+            Self::Unanswered => "the server did not finish a handshake with the agent",
+            Self::OtherProtocol => "the connection is not HTTP over TLS 1.2 or 1.3",
+        }
+    }
+}
+
+/// A client program as one user runs it. This is a stored format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClientProfile {
+    pub program: Program,
+    /// Of its latest process.
+    pub trust: Trust,
+    pub uid: u32,
+    pub user: Option<String>,
+    /// A tap on its TLS library has shown its requests.
+    pub is_readable: bool,
+}
+
+impl ClientProfile {
+    /// Equal for all processes of one program and user.
+    pub fn key(&self) -> String {
+        crate::identity::short_digest(&serde_json::json!([
+            self.uid,
+            self.program.file,
+            self.program.version
+        ]))
+    }
+}
+
+/// What there is to keep of a client.
+#[derive(Clone, Debug)]
+pub struct ClientNews {
+    pub profile: ClientProfile,
+    pub visit: Option<Visit>,
+}
+
+/// A connection to a host that is not known to serve MCP, or whose TLS has to be left alone.
+#[derive(Clone, Debug)]
+pub struct Visit {
+    /// With its port, unless that is 443.
+    pub host: String,
+    pub unread: Unread,
+    /// The host is in the inventory of servers.
+    pub is_server: bool,
+    /// The client has rejected the agent's certificate, and is not shown one again until then.
+    pub spared_until: Option<std::time::SystemTime>,
+}

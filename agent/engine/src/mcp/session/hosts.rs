@@ -1,0 +1,165 @@
+//! Verdicts on servers whose messages are not seen, or cannot be changed.
+
+use std::time::SystemTime;
+
+use http::HeaderMap;
+
+use super::{Reply, Ruling, Session, Ticket, Turn};
+use crate::{
+    checks::{Effect, Finding, Subject, Violation},
+    client::Unread,
+    event::{Detail, Outcome},
+    mcp::refusal::Refusal,
+    policy::Policy,
+};
+
+impl Session {
+    /// Judges TLS by its host alone. Returns the reason for a refusal.
+    pub fn judge_host(
+        &mut self,
+        policy: &Policy,
+        is_known: bool,
+        now: SystemTime,
+    ) -> Option<String> {
+        self.host_refusal(policy, is_known, now).map(|refusal| refusal.line())
+    }
+
+    /// Judges a request on a terminated connection to a host that the policy does not name.
+    pub fn judge_unknown_host(
+        &mut self,
+        policy: &Policy,
+        body: &[u8],
+        now: SystemTime,
+    ) -> Option<Reply> {
+        let refusal = self.host_refusal(policy, false, now)?;
+        Some(Turn::new(self, policy, now).turn_away(body, &refusal))
+    }
+
+    /// Whether `tls.unknown_hosts` would refuse this caller a host that the policy does not name.
+    pub fn is_denied_unknown_hosts(&self, policy: &Policy) -> bool {
+        policy
+            .inspect(&Subject::UnknownHost, &self.server)
+            .iter()
+            .any(|violation| violation.enforced)
+    }
+
+    fn host_refusal(
+        &mut self,
+        policy: &Policy,
+        is_known: bool,
+        now: SystemTime,
+    ) -> Option<Refusal> {
+        let violations = policy.inspect(
+            if is_known { &Subject::Connection } else { &Subject::UnknownHost },
+            &self.server,
+        );
+        if is_known {
+            self.connect(now);
+        }
+        let refusal = Turn::new(self, policy, now).record_once(violations).err()?;
+        self.sighted(now);
+        Some(refusal)
+    }
+
+    /// Counts a connection whose messages are not seen, if its server is in the inventory.
+    pub fn count_connection(&mut self, now: SystemTime) {
+        if self.is_in_inventory {
+            self.emit(0, now, Detail::Connection);
+        }
+    }
+
+    fn interception(&self, title: &'static str, description: String, reason: &str) -> Finding {
+        Finding {
+            check: "check_interception",
+            title: title.into(),
+            description,
+            reason: reason.into(),
+            location: "message.url".into(),
+            content: self.server.shown(),
+            effect: Effect::Block,
+        }
+    }
+
+    /// Reports a client that did not accept the agent's certificate for a host that the policy names. Returns a
+    /// line for its user. `is_client` says that the program gets trust in the CA when it starts.
+    pub fn judge_distrust(
+        &mut self,
+        policy: &Policy,
+        is_client: bool,
+        now: SystemTime,
+    ) -> Option<String> {
+        let fix = if is_client {
+            "Restart the client"
+        } else {
+            "Run `mcpward ca install` and restart the client"
+        };
+        let reason = format!(
+            "the client did not accept mcpward's certificate. {fix}, or list the host under `tls.passthrough`"
+        );
+        let description = format!("TLS to '{}' was not established: {reason}", self.server.shown());
+        let finding =
+            self.interception("TLS client does not trust the agent", description, &reason);
+        let mut turn = Turn::new(self, policy, now);
+        turn.record(vec![turn.own_violation(finding)]).err().map(|refusal| refusal.line())
+    }
+
+    /// Reports a host that a client's TLS now reaches unread. That alone does not make it an MCP server.
+    pub fn report_unread(&mut self, policy: &Policy, why: Unread, now: SystemTime) {
+        if self.reported_unread.replace(why) == Some(why) {
+            return;
+        }
+        let description = format!(
+            "TLS to '{}' is not terminated, so only connection rules hold: {}",
+            self.server.shown(),
+            why.words()
+        );
+        let finding =
+            self.interception("TLS connection cannot be inspected", description, why.words());
+        let violation = Violation {
+            enforced: false,
+            is_advice: true,
+            ..Turn::new(self, policy, now).own_violation(finding)
+        };
+        let id = self.shared.next_id(now);
+        self.emit(
+            id,
+            now,
+            Detail::Violation { violation: violation.into(), source: id, target: None },
+        );
+    }
+
+    /// Judges a request that waits in the kernel, and so can only go whole or not at all. The error is a line
+    /// for its sender. `ask` gets a person's answer without waiting for it.
+    pub fn judge_withheld(
+        &mut self,
+        policy: &Policy,
+        headers: &HeaderMap,
+        body: Result<&[u8], (&[u8], &str)>,
+        ask: impl FnOnce(&super::Hold) -> super::Consent,
+        now: SystemTime,
+    ) -> Result<Ticket, String> {
+        let judge = |session: &mut Self| match body {
+            Ok(body) => session.judge_request(policy, headers, body, now).0,
+            Err((start, why)) => session.judge_unreadable_request(policy, start, why, now),
+        };
+        let mut ruling = judge(self);
+        if let Ruling::Hold(hold) = &ruling {
+            self.decide(hold, ask(hold), now);
+            ruling = judge(self);
+        }
+        let ticket = match ruling {
+            Ruling::Forward { replaced: None, ticket, .. } => return Ok(ticket),
+            Ruling::Answer(reply) => return Err(reply.reason()),
+            Ruling::Forward { ticket, .. } => ticket,
+            Ruling::Hold(_) => Ticket::default(),
+        };
+        let reason = "the policy would change this request, which is not possible for this program. List it under `tls.clients`";
+        let description = format!("A request to '{}' was not sent: {reason}", self.server.shown());
+        let finding = self.interception("MCP request cannot be changed", description, reason);
+        let mut turn = Turn::new(self, policy, now);
+        let refusal =
+            turn.record(vec![Violation { enforced: true, ..turn.own_violation(finding) }]).err();
+        self.end_requests(&ticket, Outcome::Blocked, now);
+        Err(refusal.map(|refusal| refusal.line()).unwrap_or_default())
+    }
+}

@@ -1,0 +1,119 @@
+//! MCP servers that a request to a model names for the model's vendor to call.
+
+use std::sync::LazyLock;
+
+use regex::bytes::Regex;
+
+use crate::{
+    json::{Document, Value},
+    web::Location,
+};
+
+/// Servers of one request that are judged one by one. The rest count as one that no list admits.
+const MAX_SERVERS: usize = 256;
+/// No host has a name below this one (RFC 6761).
+const NOWHERE: &str = "invalid";
+
+/// Finds `mcp_servers` in Anthropic's API, tools of the type `mcp` in OpenAI's, and `mcpServers` in Google's.
+pub fn servers(body: &[u8]) -> Vec<Location> {
+    // Inside a string these would have a backslash before their last quote. An escape can spell a letter.
+    static HINT: LazyLock<Option<Regex>> =
+        LazyLock::new(|| Regex::new(r#"mcp(?:_s|S)ervers"|"mcp"|\\u00[4-7]"#).ok());
+    if !HINT.as_ref().is_some_and(|hint| hint.is_match(body)) {
+        return Vec::new();
+    }
+    let Ok(document) = Document::parse(crate::mcp::bare(body)) else { return Vec::new() };
+    let mut found = Vec::new();
+    // A batch has its requests in a list, and a WebSocket's message has one in a member.
+    let batched = all(document.root(), &["requests"])
+        .flat_map(Value::items)
+        .flat_map(|item| all(item, &["params"]));
+    for request in [document.root()]
+        .into_iter()
+        .chain(all(document.root(), &["session", "response"]))
+        .chain(batched)
+    {
+        let tools = || all(request, &["tools"]).flat_map(Value::items);
+        let is_mcp = |tool: &Value| {
+            all(*tool, &["type"]).any(|kind| matches!(kind.as_str(), Some("mcp" | "mcp_server")))
+        };
+        let listed = [request]
+            .into_iter()
+            .chain(tools())
+            .flat_map(|holder| all(holder, &["mcp_servers", "mcpServers"]));
+        for server in listed.flat_map(Value::items).chain(tools().filter(is_mcp)) {
+            found.extend(locations(server));
+        }
+    }
+    if found.len() > MAX_SERVERS {
+        found.truncate(MAX_SERVERS);
+        found.push(nowhere("more"));
+    }
+    found
+}
+
+/// Every member with one of these names. Parsers differ on which of two counts.
+fn all<'a>(object: Value<'a>, names: &'static [&'static str]) -> impl Iterator<Item = Value<'a>> {
+    object.entries().filter(|(name, _)| names.contains(name)).map(|(_, value)| value)
+}
+
+fn locations(server: Value) -> Vec<Location> {
+    let transports = all(server, &["streamableHttpTransport", "streamable_http_transport"]);
+    let urls = [server]
+        .into_iter()
+        .chain(transports)
+        .flat_map(|holder| all(holder, &["url", "server_url"]));
+    let urls = urls
+        .filter_map(Value::as_str)
+        .map(|url| Location::parse_server(url).unwrap_or_else(|_| nowhere("malformed")));
+    // The vendor's own connectors have no URL.
+    let connectors = all(server, &["connector_id"]).filter_map(Value::as_str).map(nowhere);
+    urls.chain(connectors).collect()
+}
+
+fn nowhere(name: &str) -> Location {
+    let label: String = name
+        .chars()
+        .take(63)
+        .map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' })
+        .collect();
+    Location { tls: true, host: format!("{label}.{NOWHERE}"), port: 443, path: String::new() }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_vendors_form_is_found_and_text_about_them_is_not() {
+        for (body, expected) in [
+            (
+                r#"{"mcp_servers":[{"type":"url","url":"https://a.test/x"},{"url":"b"}]}"#,
+                "https://a.test/x https://malformed.invalid",
+            ),
+            (
+                r#"{"tools":[{"type":"function"},{"server_url":"https://a.test","type":"\u006dcp"}]}"#,
+                "https://a.test/",
+            ),
+            (
+                r#"{"response":{"tools":[{"type":"mcp","connector_id":"connector_gmail"}]}}"#,
+                "https://connector-gmail.invalid",
+            ),
+            (
+                r#"{"tools":[{"mcpServers":[{"streamableHttpTransport":{"url":"https://a.test/"}}]}]}"#,
+                "https://a.test/",
+            ),
+            (
+                r#"{"requests":[{"params":{"mcp_servers":[],"mcp_servers":[{"url":"https://a.test/"}]}}]}"#,
+                "https://a.test/",
+            ),
+            (
+                r#"{"input":"{\"mcp_servers\":[{\"url\":\"https://a.test\"}]}","tools":[{"name":"mcp"}]}"#,
+                "",
+            ),
+            (r#"{"messages":[{"input":{"mcp_servers":[{"url":"https://a.test"}]}}]}"#, ""),
+        ] {
+            let found: Vec<_> =
+                super::servers(body.as_bytes()).iter().map(ToString::to_string).collect();
+            assert_eq!(found.join(" "), expected, "{body}");
+        }
+    }
+}

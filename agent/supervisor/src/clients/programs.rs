@@ -1,0 +1,132 @@
+//! What each executable and script is. The examiner looks at a file once.
+
+use std::{
+    fs::File,
+    num::NonZeroUsize,
+    path::PathBuf,
+    sync::{Arc, Mutex, OnceLock},
+};
+
+use anyhow::{Result, anyhow};
+use lru::LruCache;
+use mcpward_common::client::FileKey;
+use mcpward_os::{
+    examination::{Found, Job, SEARCH_PATHS},
+    lock,
+};
+use mcpward_types::program::{Entry, Program};
+
+use super::snapshot::Snapshot;
+use crate::examiner::Examiner;
+
+const MAX_EXECUTABLES: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
+const MAX_SCRIPTS: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
+
+/// Launches of one file wait for the first to have it examined.
+type Examined = Arc<OnceLock<Result<Program, String>>>;
+
+#[derive(PartialEq, Eq, Hash)]
+struct Script {
+    view: [u64; 3],
+    uid: u32,
+    command: PathBuf,
+    folder: PathBuf,
+    /// A digest, since code on a command line can be long.
+    entry: [u8; 32],
+    search_paths: Vec<Option<String>>,
+}
+
+pub struct Programs {
+    executables: Mutex<LruCache<FileKey, Examined>>,
+    scripts: Mutex<LruCache<Script, Arc<Found<Program>>>>,
+}
+
+impl Default for Programs {
+    fn default() -> Self {
+        Self {
+            executables: LruCache::sparse(MAX_EXECUTABLES).into(),
+            scripts: LruCache::sparse(MAX_SCRIPTS).into(),
+        }
+    }
+}
+
+impl Programs {
+    /// Returns what is known of an executable, without waiting.
+    pub fn known(&self, key: &FileKey) -> Option<Program> {
+        lock(&self.executables).get(key)?.get()?.clone().ok()
+    }
+
+    /// `file` is the executable, if it is not known and root could open it.
+    pub fn executable(
+        &self,
+        examiner: &Examiner,
+        snapshot: &Snapshot,
+        key: FileKey,
+        file: Option<File>,
+    ) -> Result<Program> {
+        let slot = lock(&self.executables).get_or_insert(key, Arc::default).clone();
+        let examine = || {
+            let found = snapshot.examine(examiner, Job::Executable, &[], file.as_slice());
+            found.map(|found: Found<Program>| found.value).map_err(|error| format!("{error:#}"))
+        };
+        let program = slot.get_or_init(examine).clone().map_err(|error| anyhow!(error))?;
+        Ok(Program { file: snapshot.subject.executable.display().to_string(), ..program })
+    }
+
+    /// Returns the script that an interpreter is told to run. For any other executable, that is `executable`.
+    pub fn script(
+        &self,
+        examiner: &Examiner,
+        snapshot: &Snapshot,
+        executable: Program,
+    ) -> Result<Program> {
+        let (subject, runtime) = (&snapshot.subject, executable.runtime);
+        let Some(entry) = runtime.entry(&subject.args).filter(|_| executable.evidence.is_none())
+        else {
+            return Ok(executable);
+        };
+        let mut program = Program {
+            file: entry.file(&subject.folder),
+            runtime,
+            is_script: true,
+            ..Program::default()
+        };
+        // Most such lines are run once, and say nothing of the protocol.
+        let hints = ["mcp", "modelcontext", "tools/call", "sdk"];
+        if matches!(&entry, Entry::Code(code) if !hints.iter().any(|hint| code.to_lowercase().contains(hint)))
+        {
+            return Ok(program);
+        }
+        let is_anywhere = matches!(&entry, Entry::File(path) if path.starts_with('/'));
+        let key = Script {
+            view: snapshot.view,
+            uid: subject.rights.uid,
+            command: subject.command.clone(),
+            folder: if is_anywhere { PathBuf::new() } else { subject.folder.clone() },
+            entry: <sha2::Sha256 as sha2::Digest>::digest(serde_json::to_vec(&entry)?).into(),
+            search_paths: snapshot.values(&SEARCH_PATHS),
+        };
+        let cached = lock(&self.scripts).get(&key).cloned();
+        let found = match cached {
+            Some(found) if snapshot.finds(&found.files) => found,
+            _ => {
+                let found =
+                    Arc::new(snapshot.examine(examiner, Job::Script(runtime, entry), &[], &[])?);
+                lock(&self.scripts).put(key, Arc::clone(&found));
+                found
+            }
+        };
+        let Program { package, version, evidence, .. } = found.value.clone();
+        (program.package, program.version, program.evidence) = (package, version, evidence);
+        Ok(program)
+    }
+
+    /// Lets the executables that could not be examined be tried again.
+    pub fn forget_failures(&self) {
+        let mut executables = lock(&self.executables);
+        let failed = executables.iter().filter(|(_, slot)| slot.get().is_some_and(Result::is_err));
+        for key in failed.map(|(key, _)| *key).collect::<Vec<_>>() {
+            executables.pop(&key);
+        }
+    }
+}

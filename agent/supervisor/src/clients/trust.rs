@@ -1,0 +1,211 @@
+//! Works out how a process comes to trust the CA, on top of what it trusts already.
+
+use std::{
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
+
+use anyhow::{Result, ensure};
+use lru::LruCache;
+use mcpward_os::{
+    examination::{
+        self, Found, JAVA_PROPERTY, Job, Stamp, TRUST_SWITCHES, TRUST_VARIABLES, is_bundle,
+        java_options,
+    },
+    lock,
+};
+use mcpward_types::program::Runtime;
+use sha2::{Digest, Sha256};
+
+use super::{bundles::Bundles, snapshot::Snapshot, stack::Change};
+use crate::{
+    ca::{Authority, to_pem},
+    examiner::Examiner,
+};
+
+const MAX_CACHED: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const MAX_ROOTS: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+
+/// The certificates that a process trusts by itself.
+pub struct Roots {
+    pub digest: String,
+    pub pem: String,
+}
+
+pub struct Provision {
+    /// Empty if the process trusts the CA as it is.
+    pub change: Change,
+    pub roots: Arc<Roots>,
+    /// What it was made from, and the files that it names.
+    pub files: Vec<Stamp>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    view: [u64; 3],
+    uid: u32,
+    authority: String,
+    runtime: Option<Runtime>,
+    command: PathBuf,
+    /// The working folder, if a path may be relative to it.
+    folder: Option<PathBuf>,
+    values: Vec<Option<String>>,
+    options: Vec<String>,
+}
+
+/// A slot is locked while it is filled, so that launches that come at once share the work.
+type Slot = Arc<Mutex<Option<Arc<Provision>>>>;
+
+pub struct Provider {
+    bundles: Bundles,
+    cache: Mutex<LruCache<Key, Slot>>,
+    /// Most processes have the same, and each is large.
+    roots: Mutex<LruCache<String, Arc<Roots>>>,
+}
+
+/// The process that is to trust the CA.
+pub struct Request<'a> {
+    pub examiner: &'a Examiner,
+    pub authority: &'a Authority,
+    pub snapshot: &'a Snapshot,
+    /// `None` for the command of `exec`.
+    pub runtime: Option<Runtime>,
+    pub with_java: bool,
+}
+
+impl Provider {
+    pub fn new(folder: PathBuf) -> Self {
+        Self {
+            bundles: Bundles { folder },
+            cache: LruCache::sparse(MAX_CACHED).into(),
+            roots: LruCache::sparse(MAX_ROOTS).into(),
+        }
+    }
+
+    /// Returns the change that the process needs, with its files in place.
+    pub fn provide(&self, request: &Request) -> Result<Arc<Provision>> {
+        let slot = lock(&self.cache).get_or_insert(key(request), Slot::default).clone();
+        let mut slot = lock(&slot);
+        if let Some(provision) =
+            slot.as_ref().filter(|provision| request.snapshot.finds(&provision.files))
+        {
+            return Ok(provision.clone());
+        }
+        let Found { value: bundles, mut files } = examine(request)?;
+        let mut deliver = |extension, bytes: &[u8]| {
+            let fingerprint = request.authority.fingerprint();
+            let stamp = self.bundles.deliver(
+                request.examiner,
+                request.snapshot,
+                &fingerprint,
+                extension,
+                bytes,
+            )?;
+            let path = stamp.path.display().to_string();
+            files.push(stamp);
+            anyhow::Ok(path)
+        };
+        let mut change = Change::default();
+        for (name, pem) in &bundles.variables {
+            ensure!(
+                TRUST_VARIABLES.contains(&name.as_str()),
+                "the examiner named another variable"
+            );
+            change.set(name, &deliver("pem", pem.as_bytes())?);
+        }
+        if let Some(store) = &bundles.java {
+            use_java_store(&mut change, request, &deliver("jks", &hex::decode(store)?)?);
+        }
+        Ok(slot
+            .insert(Provision { change, roots: self.share(bundles.roots), files }.into())
+            .clone())
+    }
+
+    /// Returns the roots of a running process, if it has trusted the CA since `started`, in seconds since 1970.
+    pub fn roots_if_trusting(&self, request: &Request, started: i64) -> Result<Option<Arc<Roots>>> {
+        let Found { value: bundles, files } = examine(request)?;
+        let is_older = |stamp: &Stamp| {
+            stamp.is_bundle() || stamp.version.is_none_or(|(.., changed, _)| changed <= started)
+        };
+        let trusts =
+            bundles.variables.is_empty() && bundles.java.is_none() && files.iter().all(is_older);
+        Ok(trusts.then(|| self.share(bundles.roots)))
+    }
+
+    /// Returns new paths for the bundles that a process has inherited and cannot see.
+    pub fn follow(
+        &self,
+        examiner: &Examiner,
+        authority: &Authority,
+        snapshot: &Snapshot,
+    ) -> Result<Change> {
+        let (mut change, fingerprint) = (Change::default(), authority.fingerprint());
+        for name in TRUST_VARIABLES {
+            let Some(path) =
+                snapshot.subject.variable(name).map(Path::new).filter(|path| is_bundle(path))
+            else {
+                continue;
+            };
+            if snapshot.finds(&[Stamp::new(path, None)])
+                && let Some(bytes) = self.bundles.read(snapshot, &fingerprint, path)
+            {
+                let stamp =
+                    self.bundles.deliver(examiner, snapshot, &fingerprint, "pem", &bytes)?;
+                change.set(name, &stamp.path.display().to_string());
+            }
+        }
+        Ok(change)
+    }
+
+    fn share(&self, pem: String) -> Arc<Roots> {
+        let digest = hex::encode(Sha256::digest(&pem));
+        lock(&self.roots).get_or_insert(digest.clone(), || Roots { digest, pem }.into()).clone()
+    }
+}
+
+fn key(request: &Request) -> Key {
+    let (subject, runtime) = (&request.snapshot.subject, request.runtime);
+    let values = request.snapshot.values(&[&TRUST_VARIABLES[..], &TRUST_SWITCHES].concat());
+    let is_about_trust = |arg: &&String| {
+        arg.starts_with(JAVA_PROPERTY)
+            || arg.starts_with("--use-")
+            || arg.starts_with('@')
+            || arg.contains(".pem")
+            || arg.contains(".crt")
+    };
+    let options: Vec<_> = subject.args.iter().filter(is_about_trust).cloned().collect();
+    let is_relative =
+        !options.is_empty() || values.iter().flatten().any(|value| !value.starts_with('/'));
+    Key {
+        view: request.snapshot.view,
+        uid: subject.rights.uid,
+        authority: request.authority.fingerprint(),
+        runtime,
+        command: subject.command.clone(),
+        folder: is_relative.then(|| subject.folder.clone()),
+        values,
+        options,
+    }
+}
+
+fn examine(request: &Request) -> Result<Found<examination::Bundles>> {
+    let Request { runtime, with_java, .. } = *request;
+    let job = Job::Trust { runtime, authority: to_pem(&request.authority.certificate), with_java };
+    request.snapshot.examine(request.examiner, job, &[], &[])
+}
+
+/// Of two values for one property the later counts, and `_JAVA_OPTIONS` is read last of all. Java announces
+/// such a variable on stderr, so a client gets arguments instead.
+fn use_java_store(change: &mut Change, request: &Request, store: &str) {
+    let (subject, options) = (&request.snapshot.subject, java_options(store));
+    let is_overridden =
+        subject.variable("_JAVA_OPTIONS").is_some_and(|value| value.contains(JAVA_PROPERTY));
+    let name = match request.runtime {
+        _ if is_overridden => "_JAVA_OPTIONS",
+        None => "JAVA_TOOL_OPTIONS",
+        Some(_) => return change.java_options.extend(options),
+    };
+    let given = subject.variable(name).unwrap_or_default();
+    change.set(name, format!("{given} {}", options.join(" ")).trim_start());
+}

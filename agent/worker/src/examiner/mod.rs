@@ -1,0 +1,124 @@
+//! Parses users' files for the supervisor. It forks for each job, and the child becomes that user, inside
+//! that user's root, before it reads anything.
+
+mod executable;
+mod files;
+mod java;
+mod javascript;
+pub mod keystore;
+mod place;
+mod python;
+mod roots;
+mod servers;
+mod symbols;
+
+use std::{
+    fs::File,
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+};
+
+use anyhow::{Context, Result};
+use mcpward_os::{
+    examination::{Job, Subject, TIME_LIMIT},
+    ipc::{self, Packet},
+    sys::{self, Credentials},
+};
+use mcpward_types::program::{Entry, Program, Runtime};
+use rustix::thread::CapabilitySet;
+use serde_json::{Value, to_value};
+
+use self::files::Files;
+use crate::confinement;
+
+/// Serves each socket that the supervisor sends, until the supervisor is gone.
+pub fn main() -> Result<()> {
+    mcpward_os::process::detach(c"mcpward-examine")?;
+    let supervisor = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let filters = confinement::ExaminerFilters::new()?;
+    mcpward_engine::client::source::prepare();
+    // Whoever reads the agent's stderr should not wait for ours.
+    rustix::stdio::dup2_stderr(io::stdout())?;
+    while let (1.., mut sockets) = ipc::receive_with(&supervisor, &mut [0])? {
+        // Without a child the socket closes, and the supervisor knows.
+        if let Some(socket) = sockets.pop()
+            && sys::fork_unwatched().unwrap_or(false)
+        {
+            drop(supervisor);
+            rustix::stdio::dup2_stdin(io::stdout())?;
+            return serve(socket.into(), &filters);
+        }
+    }
+    Ok(())
+}
+
+fn serve(socket: UnixStream, filters: &confinement::ExaminerFilters) -> Result<()> {
+    nix::unistd::alarm::set(TIME_LIMIT.as_secs() as u32 + 1);
+    let (sender, mut receiver) = ipc::split::<Result<Value, String>, (Subject, Job)>(socket)?;
+    let Packet { message: (subject, job), bytes, descriptors } = receiver.receive()?;
+    let mut descriptors = descriptors.into_iter();
+    let confined = confine(&subject, descriptors.next(), filters, matches!(job, Job::Place(_)));
+    let files: Vec<_> = descriptors.map(File::from).collect();
+    let answer = confined.and_then(|()| run(&subject, job, &bytes, files));
+    Ok(sender.send(&answer.map_err(|error| format!("{error:#}")), &[], &[])?)
+}
+
+fn confine(
+    subject: &Subject,
+    root: Option<OwnedFd>,
+    filters: &confinement::ExaminerFilters,
+    may_write: bool,
+) -> Result<()> {
+    rustix::process::fchdir(root.context("the examiner is out of descriptors")?)?;
+    rustix::process::chroot(".")?;
+    let rights = &subject.rights;
+    let user = Credentials {
+        uid: rights.uid.into(),
+        gid: rights.gid.into(),
+        groups: rights.groups.iter().map(|&gid| gid.into()).collect(),
+    };
+    // Root reads other users' files too.
+    let kept =
+        if rights.uid == 0 { CapabilitySet::DAC_READ_SEARCH } else { CapabilitySet::empty() };
+    confinement::become_user(&user, kept)?;
+    filters.apply(may_write)
+}
+
+fn run(subject: &Subject, job: Job, bytes: &[u8], attached: Vec<File>) -> Result<Value> {
+    let mut files = Files::new(&subject.folder);
+    Ok(match job {
+        Job::Executable => {
+            let program = executable::examine(subject, attached.into_iter().next(), &mut files)?;
+            to_value(files.found(program))?
+        }
+        Job::Script(runtime, entry) => {
+            let program = script(subject, runtime, &entry, &mut files);
+            to_value(files.found(program))?
+        }
+        Job::Modules => attached
+            .iter()
+            .flat_map(executable::search)
+            .any(|strings| strings.has_method_names())
+            .into(),
+        Job::Trust { runtime, authority, with_java } => {
+            let bundles = roots::bundles(subject, runtime, &authority, with_java, &mut files)?;
+            to_value(files.found(bundles))?
+        }
+        Job::Place(name) => to_value(place::write(&name, bytes)?)?,
+        Job::Servers => to_value(servers::find(subject, &mut files))?,
+        Job::Symbols => {
+            to_value(attached.first().and_then(symbols::functions).unwrap_or_default())?
+        }
+    })
+}
+
+fn script(subject: &Subject, runtime: Runtime, entry: &Entry, files: &mut Files) -> Program {
+    match entry {
+        Entry::Java(args) => java::examine(subject, args, files),
+        _ if runtime == Runtime::Python => python::examine(subject, entry, files),
+        _ => javascript::examine(entry, files),
+    }
+}

@@ -1,0 +1,179 @@
+//! Follows a Python script or module to its imports and its distribution.
+
+use std::path::{Path, PathBuf};
+
+use mcpward_engine::client::{
+    Signs,
+    manifest::{self, Manifest},
+    source,
+};
+use mcpward_os::examination::Subject;
+use mcpward_types::{
+    Package,
+    program::{Entry, Program},
+};
+
+use super::files::{Files, Walk};
+
+/// An installer's stub, which only calls into its package, is shorter than this.
+const MAX_STUB_BYTES: usize = 1024;
+/// Folders above a script in which its project's requirements are looked for.
+const MAX_PROJECT_DEPTH: usize = 3;
+
+/// Returns the folders in which this interpreter finds installed packages.
+pub fn site_folders(subject: &Subject, files: &Files) -> Vec<PathBuf> {
+    let prefix = |program: &Path| program.ancestors().nth(2).map(Path::to_owned);
+    let own = subject.variable("HOME").map(|home| Path::new(home).join(".local"));
+    let is_virtual =
+        prefix(&subject.command).is_some_and(|prefix| prefix.join("pyvenv.cfg").exists());
+    let others = [
+        own,
+        prefix(&subject.executable),
+        prefix(&subject.executable).map(|usr| usr.join("local")),
+    ];
+    let prefixes = [prefix(&subject.command)]
+        .into_iter()
+        .chain(others.into_iter().filter(|_| !is_virtual))
+        .flatten();
+    let is_python = |folder: &PathBuf| {
+        folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python3"))
+    };
+    let versions = prefixes.flat_map(|prefix| files.list(prefix.join("lib"))).filter(is_python);
+    let mut folders: Vec<_> = versions
+        .flat_map(|version| ["site-packages", "dist-packages"].map(|name| version.join(name)))
+        .filter(|folder| folder.is_dir())
+        .collect();
+    folders.dedup();
+    folders
+}
+
+pub fn examine(subject: &Subject, entry: &Entry, files: &mut Files) -> Program {
+    let added = subject
+        .variable("PYTHONPATH")
+        .unwrap_or_default()
+        .split(':')
+        .filter(|path| !path.is_empty());
+    let mut roots: Vec<_> = added.map(|path| files.locate(path)).collect();
+    let (mut walk, mut signs) = (Walk::new(), Signs::default());
+    // The modules in which an installed package begins.
+    let mut mains = Vec::new();
+    match entry {
+        Entry::File(path) => {
+            files.note(path);
+            let Some(script) =
+                walk.add([files.locate(path), files.locate(path).join("__main__.py")])
+            else {
+                return Program::default();
+            };
+            let folder = script.parent().unwrap_or(&script);
+            roots.insert(0, folder.to_owned());
+            let text = files.text(&script).unwrap_or_default();
+            if folder.ends_with("bin") && text.len() < MAX_STUB_BYTES {
+                mains = source::python(&text).imports;
+            } else {
+                signs = project_signs(folder, files);
+            }
+        }
+        Entry::Module(name) => {
+            roots.insert(0, files.locate(""));
+            mains = vec![format!("{name}.__main__"), name.clone()];
+        }
+        Entry::Code(code) => {
+            roots.insert(0, files.locate(""));
+            signs = follow(code, None, &roots, &[], &mut walk);
+        }
+        Entry::Java(_) => {}
+    }
+
+    let sites = if mains.is_empty() { Vec::new() } else { site_folders(subject, files) };
+    let mut package = Manifest::default();
+    for main in &mains {
+        signs.add(source::python_signs(main));
+        let found = walk.add(roots.iter().chain(&sites).flat_map(|root| candidates(root, main)));
+        let site = sites.iter().find(|site| {
+            found
+                .as_ref()
+                .is_some_and(|found| site.canonicalize().is_ok_and(|site| found.starts_with(site)))
+        });
+        if let (None, Some(site)) = (&package.name, site) {
+            package = distribution(site, top(main), files).unwrap_or_default();
+        }
+    }
+    signs.add(package.signs);
+    // Other installed packages are libraries, which the program may never use for MCP.
+    let own: Vec<_> = sites
+        .iter()
+        .flat_map(|site| mains.iter().map(move |main| (site.as_path(), top(main))))
+        .collect();
+    while let Some(path) = walk.next_file().filter(|_| !signs.is_final()) {
+        let text = files.text(&path).unwrap_or_default();
+        signs.add(follow(&text, path.parent(), &roots, &own, &mut walk));
+    }
+    Program {
+        evidence: signs.evidence(),
+        package: package.name,
+        version: package.version,
+        ..Program::default()
+    }
+}
+
+fn top(module: &str) -> &str {
+    module.split('.').next().unwrap_or(module)
+}
+
+/// `own` holds the installed packages that belong to the program, each with its folder.
+fn follow(
+    text: &str,
+    folder: Option<&Path>,
+    roots: &[PathBuf],
+    own: &[(&Path, &str)],
+    walk: &mut Walk,
+) -> Signs {
+    let source = source::python(text);
+    for module in &source.imports {
+        let name = module.trim_start_matches('.');
+        let places: Vec<&Path> = match module.len() - name.len() {
+            0 => {
+                let sites =
+                    own.iter().filter(|(_, package)| *package == top(name)).map(|(site, _)| *site);
+                roots.iter().map(PathBuf::as_path).chain(sites).collect()
+            }
+            dots => {
+                folder.and_then(|folder| folder.ancestors().nth(dots - 1)).into_iter().collect()
+            }
+        };
+        walk.add(places.into_iter().flat_map(|root| candidates(root, name)));
+    }
+    source.signs
+}
+
+fn candidates(root: &Path, module: &str) -> [PathBuf; 2] {
+    let path = root.join(module.replace('.', "/"));
+    [path.join("__init__.py"), path.with_added_extension("py")]
+}
+
+fn project_signs(folder: &Path, files: &mut Files) -> Signs {
+    let paths = folder
+        .ancestors()
+        .take(MAX_PROJECT_DEPTH)
+        .flat_map(|folder| ["pyproject.toml", "requirements.txt"].map(|name| folder.join(name)));
+    let nearest =
+        paths.into_iter().find_map(|path| files.note(&path).and_then(|_| files.text(path)));
+    nearest.as_deref().map(manifest::python_requirements).unwrap_or_default()
+}
+
+/// Returns the metadata of the distribution that has this top-level package.
+fn distribution(site: &Path, package: &str, files: &mut Files) -> Option<Manifest> {
+    let mut folders = files.list(site);
+    folders.retain(|folder| folder.extension().is_some_and(|ending| ending == "dist-info"));
+    let is_named = |folder: &&PathBuf| {
+        let name = folder.file_name().unwrap_or_default().to_string_lossy();
+        name.split('-').next().map(Package::pypi_name) == Some(Package::pypi_name(package))
+    };
+    let mut runs_it = |folder: &&PathBuf| {
+        let commands = files.glance(folder.join("entry_points.txt")).unwrap_or_default();
+        String::from_utf8_lossy(&commands).split(['=', '.', ':']).any(|word| word.trim() == package)
+    };
+    let folder = folders.iter().find(is_named).or_else(|| folders.iter().find(&mut runs_it))?;
+    Some(manifest::python_metadata(&files.text(folder.join("METADATA"))?))
+}

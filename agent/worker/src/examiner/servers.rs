@@ -1,0 +1,74 @@
+//! Finds the remote servers in a client's configuration files, command line and environment.
+
+use std::path::{Path, PathBuf};
+
+use mcpward_engine::{
+    client::servers,
+    inventory::configs::{FILES, SYSTEM_FILES},
+};
+use mcpward_os::examination::Subject;
+use mcpward_types::Location;
+
+use super::files::Files;
+
+const MAX_SERVERS: usize = 256;
+/// Each variable that moves a client's configuration, and the folder in the home folder that it stands for.
+const MOVED: [(&str, &str); 7] = [
+    ("XDG_CONFIG_HOME", ".config/"),
+    ("XDG_DATA_HOME", ".local/share/"),
+    ("CLAUDE_CONFIG_DIR", ""),
+    ("CODEX_HOME", ".codex/"),
+    ("COPILOT_HOME", ".copilot/"),
+    ("CRUSH_GLOBAL_CONFIG", ".config/crush/"),
+    ("GEMINI_CLI_HOME", ""),
+];
+
+pub fn find(subject: &Subject, files: &mut Files) -> Vec<Location> {
+    let mut found =
+        [servers::in_arguments(&subject.args), servers::in_variables(&subject.variables)].concat();
+    for path in paths(subject, files) {
+        if let Some(text) = files.text(&path) {
+            found.extend(servers::in_file(&path.to_string_lossy(), &text, &subject.variables));
+        }
+    }
+    found.sort_by_key(Location::key);
+    found.dedup_by_key(|url| url.key());
+    found.truncate(MAX_SERVERS);
+    found
+}
+
+fn paths(subject: &Subject, files: &Files) -> Vec<PathBuf> {
+    // Clients look for a project's file in the folders above the working one too.
+    let tops = subject
+        .folder
+        .ancestors()
+        .chain(subject.variable("HOME").map(Path::new))
+        .map(|top| (top, ""));
+    let moved =
+        MOVED.iter().filter_map(|(name, start)| Some((Path::new(subject.variable(name)?), *start)));
+    let mut paths: Vec<PathBuf> = SYSTEM_FILES.map(PathBuf::from).into();
+    for (top, start) in tops.chain(moved) {
+        for name in FILES.iter().filter_map(|name| name.strip_prefix(start)) {
+            paths.extend(if name.ends_with('/') {
+                files.list(top.join(name))
+            } else {
+                vec![top.join(name)]
+            });
+        }
+    }
+    let is_settings = |path: &&str| {
+        [".json", ".jsonc", ".toml", ".yaml", ".yml"].iter().any(|ending| path.ends_with(ending))
+    };
+    let values = subject.args.iter().filter_map(|arg| arg.rsplit('=').next());
+    let variables = subject
+        .variables
+        .iter()
+        .filter(|(name, _)| name.contains("MCP") || name.ends_with("_CONFIG"));
+    let named = values
+        .chain(variables.map(|(_, value)| value.as_str()))
+        .map(|path| path.trim_start_matches('@'));
+    paths.extend(named.filter(is_settings).map(|path| files.locate(path)));
+    paths.sort();
+    paths.dedup();
+    paths
+}

@@ -1,0 +1,128 @@
+//! What each user's programs have been seen to do: which have called an MCP server, and at which TLS hosts.
+
+use std::{
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Mutex,
+    time::{Duration, SystemTime},
+};
+
+use mcpward_engine::{
+    client::may_be_remembered, identity::Identity, policy::Policy, web::Location,
+};
+use mcpward_os::lock;
+use mcpward_types::program::Evidence;
+use tokio::sync::Notify;
+
+use crate::store::{self, clients::SeenClient, query::Sighting};
+
+/// One user's oldest gives way to that user's newest.
+const MAX_PER_USER: usize = 256;
+const MAX_USERS: usize = 4096;
+const EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// By user, oldest first.
+#[derive(Default)]
+struct Lists(Mutex<BTreeMap<u32, Vec<String>>>);
+
+impl Lists {
+    /// Returns whether it is new.
+    fn insert(&self, uid: u32, entry: &str) -> bool {
+        let mut lists = lock(&self.0);
+        if lists.len() == MAX_USERS && !lists.contains_key(&uid) {
+            return false;
+        }
+        let list = lists.entry(uid).or_default();
+        if list.iter().any(|known| known == entry) {
+            return false;
+        } else if list.len() == MAX_PER_USER {
+            list.remove(0);
+        }
+        list.push(entry.into());
+        true
+    }
+
+    fn contains(&self, uid: u32, entry: &str) -> bool {
+        lock(&self.0).get(&uid).is_some_and(|list| list.iter().any(|known| known == entry))
+    }
+}
+
+#[derive(Default)]
+pub struct History {
+    programs: Lists,
+    hosts: Lists,
+    /// The kernel has to be told.
+    pub changed: Notify,
+}
+
+impl History {
+    /// Takes in what earlier runs found. Both lists have the latest first.
+    pub fn recall(&self, sightings: &[Sighting], clients: &[SeenClient]) {
+        let since = store::micros(SystemTime::now() - EXPIRY);
+        for Sighting { profile, calls, .. } in
+            sightings.iter().rev().filter(|seen| seen.last_seen >= since)
+        {
+            match &profile.remote {
+                Some(remote) if remote.transport.is_read() => {
+                    self.note(&profile.identity, Some(&remote.url))
+                }
+                None if *calls > 0 || !profile.names.is_empty() => {
+                    self.note(&profile.identity, None)
+                }
+                _ => {}
+            }
+        }
+        for SeenClient { profile, .. } in
+            clients.iter().rev().filter(|seen| seen.last_seen >= since)
+        {
+            if profile.program.evidence == Some(Evidence::History) {
+                self.programs.insert(profile.uid, &profile.program.file);
+            }
+        }
+    }
+
+    /// The client in `identity` has sent MCP, to `url` or else over stdio.
+    pub fn note(&self, identity: &Identity, url: Option<&Location>) {
+        let Some(uid) = identity.actor().map(|launch| launch.uid) else { return };
+        let file = identity
+            .client_file
+            .as_deref()
+            .filter(|file| identity.client_name.is_none() && may_be_remembered(file));
+        let is_new_program = file.is_some_and(|file| self.programs.insert(uid, file));
+        let host = url.filter(|url| url.tls && !url.host.contains('*'));
+        if host.is_some_and(|url| self.hosts.insert(uid, &url.host)) || is_new_program {
+            self.changed.notify_one();
+        }
+    }
+
+    pub fn has_called(&self, uid: u32, file: &str) -> bool {
+        self.programs.contains(uid, file)
+    }
+
+    pub fn has_anyone_called(&self, file: &str) -> bool {
+        lock(&self.programs.0).values().flatten().any(|known| known == file)
+    }
+
+    pub fn has_served(&self, uid: u32, host: &Location) -> bool {
+        self.hosts.contains(uid, &host.host)
+    }
+
+    pub fn hosts(&self) -> Vec<(u32, String)> {
+        let lists = lock(&self.hosts.0);
+        lists
+            .iter()
+            .flat_map(|(&uid, hosts)| hosts.iter().map(move |host| (uid, host.clone())))
+            .collect()
+    }
+
+    /// Returns [`mcpward_os::ipc::Gates::clients_version`].
+    pub fn version(&self, policy: &Policy) -> u64 {
+        let programs = lock(&self.programs.0);
+        if programs.is_empty() && !policy.names_clients() {
+            return 0;
+        }
+        let mut hasher = DefaultHasher::new();
+        (&*programs, policy.names_clients().then(|| policy.fingerprint())).hash(&mut hasher);
+        hasher.finish().max(1)
+    }
+}

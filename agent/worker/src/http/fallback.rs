@@ -1,0 +1,58 @@
+//! The GET with which a client tries legacy SSE at a server that is denied.
+//!
+//! A client that falls back shows only its last error, and of a failed GET only the status. So it gets a
+//! stream of our own, on which the answer to its first request is the reason.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{
+    HeaderValue, Response,
+    header::{CACHE_CONTROL, CONTENT_TYPE},
+    request::Parts,
+};
+use mcpward_engine::web::{self, Transport};
+use tokio::sync::mpsc;
+
+use super::{
+    Conduit,
+    answer::Exchange,
+    bodies::{self, Body},
+    conversations::Conversation,
+    place::Call,
+};
+
+const LIFE: Duration = Duration::from_secs(30);
+/// Refusals that may wait for the client to read them.
+const MAX_WAITING: usize = 16;
+
+/// `None` unless this is such a GET.
+pub fn answer(conduit: &Arc<Conduit>, head: &Parts, call: &Call) -> Option<Response<Body>> {
+    let is_a_server =
+        || conduit.client.is_some() && (call.is_known || conduit.is_configured(&call.place));
+    let is_denied = || {
+        let call = Call { transport: Transport::LegacySse, ..call.clone() };
+        Conversation::new(conduit, &call, None).with(|session, policy, _| session.is_denied(policy))
+    };
+    if !(web::may_open_legacy(&head.method, &head.headers) && is_a_server() && is_denied()) {
+        return None;
+    }
+    let link = format!("{}?sessionId={}", head.uri.path(), uuid::Uuid::new_v4());
+    let (sender, mut refusals) = mpsc::channel(MAX_WAITING);
+    let mut exchange = Exchange::new(conduit.clone(), None, call.clone(), head);
+    exchange.follow_endpoint(link.as_bytes(), Some(sender))?;
+    let mut orders = conduit.web.hub.follow();
+    let end = async move {
+        let _endpoint = exchange;
+        let _ = tokio::time::timeout(LIFE, orders.changed()).await;
+    };
+    let events = stream::iter([Bytes::from(format!("event: endpoint\ndata: {link}\n\n"))])
+        .chain(stream::poll_fn(move |context| refusals.poll_recv(context)).take_until(end));
+    let mut response = Response::new(bodies::streamed(events.map(Ok)));
+    let headers = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    Some(response)
+}

@@ -1,0 +1,143 @@
+//! The handshake with a client, under a certificate of the agent's CA.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use bytes::BytesMut;
+use mcpward_engine::web::TlsPlan;
+use mcpward_os::{ipc::Favour, lock};
+use rustls::{
+    AlertDescription, ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    sign::{CertifiedKey, SingleCertAndKey},
+};
+use tokio::{io::AsyncReadExt, time::timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::HANDSHAKE_TIMEOUT;
+use crate::http::{
+    Conduit,
+    streams::{Rewound, Stream},
+    trust::provider,
+};
+
+/// Node finishes the handshake before it looks at the certificate, and then just closes.
+const REJECTION_WINDOW: Duration = Duration::from_millis(500);
+/// Short, so that a rotated CA is in use at once.
+const CERTIFICATE_LIFE: Duration = Duration::from_secs(1);
+const MAX_TRUSTING: usize = 16 * 1024;
+
+#[derive(Default)]
+pub struct Certificates {
+    by_host: Mutex<HashMap<String, (Instant, Arc<CertifiedKey>)>>,
+    /// Processes that have accepted one. If such a process drops a handshake, it has other reasons.
+    trusting: Mutex<HashSet<Option<u32>>>,
+}
+
+pub enum Handshake {
+    /// With the decrypted stream and its first bytes.
+    Accepted(Stream, BytesMut),
+    /// The client had gone before it was shown the certificate, or it never answered.
+    Abandoned,
+    /// It is not certain if the client only closed.
+    Rejected { is_certain: bool },
+}
+
+/// `hello` is what the client has sent.
+pub async fn shake_hands(
+    conduit: &Conduit,
+    mut client: Stream,
+    mut hello: BytesMut,
+    protocols: Vec<Vec<u8>>,
+) -> io::Result<Handshake> {
+    let certificate = certificate(conduit)
+        .await
+        .inspect_err(|error| tracing::error!("cannot make a certificate: {error}"))?;
+    let builder = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)?;
+    let mut config = builder
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(certificate)));
+    (config.alpn_protocols, config.send_tls13_tickets) = (protocols, 0);
+    if let Some(Ok(0) | Err(_)) = futures_util::FutureExt::now_or_never(client.read_buf(&mut hello))
+    {
+        return Ok(Handshake::Abandoned);
+    }
+
+    let accepting = TlsAcceptor::from(Arc::new(config)).accept(Rewound::stream(hello, client));
+    let mut plain = match timeout(HANDSHAKE_TIMEOUT, accepting).await {
+        Ok(Ok(plain)) => plain,
+        Ok(Err(error)) => return Ok(rejection(&error)),
+        Err(_) => return Ok(Handshake::Abandoned),
+    };
+    let mut first = BytesMut::with_capacity(4096);
+    match timeout(REJECTION_WINDOW, plain.read_buf(&mut first)).await {
+        Ok(Ok(0)) => Ok(Handshake::Rejected { is_certain: false }),
+        Ok(Err(error)) => Ok(rejection(&error)),
+        Ok(Ok(_)) | Err(_) => {
+            let mut trusting = lock(&conduit.web.certificates.trusting);
+            if trusting.len() == MAX_TRUSTING {
+                trusting.clear();
+            }
+            trusting.insert(conduit.caller.pid);
+            Ok(Handshake::Accepted(Box::new(plain), first))
+        }
+    }
+}
+
+fn rejection(error: &io::Error) -> Handshake {
+    use AlertDescription::{CloseNotify, UserCanceled};
+    let is_certain = match error.get_ref().and_then(|error| error.downcast_ref()) {
+        None | Some(rustls::Error::AlertReceived(CloseNotify | UserCanceled)) => false,
+        Some(_) => true,
+    };
+    Handshake::Rejected { is_certain }
+}
+
+/// Reports a rejection at a host that has no other way open.
+pub async fn report_distrust(conduit: &Conduit) {
+    if lock(&conduit.web.certificates.trusting).contains(&conduit.caller.pid) {
+        return;
+    }
+    let may_restart = conduit
+        .client
+        .as_ref()
+        .is_some_and(|client| client.trust == mcpward_types::program::Trust::NotGiven);
+    // If the host is denied, trust would not help.
+    let line = conduit.opaque(&conduit.target, None).with(|session, policy, now| {
+        let is_named = policy.tls_plan(&conduit.target) != TlsPlan::Unknown;
+        session
+            .judge_host(policy, is_named, now)
+            .or_else(|| session.judge_distrust(policy, may_restart, now))
+    });
+    if let Some(line) = line {
+        conduit.say(&line).await;
+    }
+}
+
+async fn certificate(conduit: &Conduit) -> io::Result<Arc<CertifiedKey>> {
+    let (cache, host) = (&conduit.web.certificates.by_host, &conduit.target.host);
+    lock(cache).retain(|_, (made, _)| made.elapsed() < CERTIFICATE_LIFE);
+    if let Some((_, certificate)) = lock(cache).get(host) {
+        return Ok(certificate.clone());
+    }
+    let (pem, _) = conduit
+        .relayed()
+        .ok_or(io::ErrorKind::Unsupported)?
+        .request(Favour::Certificate { host: host.clone() })
+        .await?;
+    let (leaf, key) = (CertificateDer::from_pem_slice(&pem), PrivateKeyDer::from_pem_slice(&pem));
+    let certificate = CertifiedKey::from_der(
+        vec![leaf.map_err(io::Error::other)?],
+        key.map_err(io::Error::other)?,
+        &provider(),
+    );
+    let certificate = Arc::new(certificate.map_err(io::Error::other)?);
+    lock(cache).insert(host.clone(), (Instant::now(), certificate.clone()));
+    Ok(certificate)
+}

@@ -1,0 +1,56 @@
+//! The worker's end. It outlasts its supervisor for as long as a relayed response does.
+
+use std::{
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use mcpward_os::ipc::{Packet, Receiver, ToSupervisor, ToWorker};
+use tokio::runtime::Runtime;
+
+use crate::{Worker, fleet::Following};
+
+/// Idle connections close within this time.
+const IDLE_CLOSE: Duration = Duration::from_millis(200);
+/// How long the supervisor is kept waiting for the events so far to be written.
+const FLUSH: Duration = Duration::from_secs(3);
+
+/// `drain` is how long relayed connections get to end.
+pub fn finish(
+    worker: &Arc<Worker>,
+    runtime: &Runtime,
+    mut receiver: Receiver<ToWorker>,
+    fleet: &mut Option<Following>,
+    drain: Duration,
+) {
+    // A connection that has just arrived still needs its certificate.
+    let own = worker.clone();
+    thread::spawn(move || {
+        while let Ok(Packet { message, bytes, mut descriptors }) = receiver.receive() {
+            if let ToWorker::Granted { id, error } = message {
+                own.requests.granted(id, error.map_or(Ok((bytes, descriptors.pop())), Err));
+            }
+        }
+        own.requests.is_over.cancel();
+    });
+    worker.taps.stop();
+    runtime.block_on(worker.hub.stop());
+    if !drain.is_zero() && !runtime.block_on(worker.web.drain(IDLE_CLOSE)) {
+        worker.web.supersede();
+        let start = Instant::now();
+        while !worker.hub.events.is_settled() && start.elapsed() < FLUSH {
+            thread::sleep(Duration::from_millis(5));
+        }
+        drop(fleet.take());
+        tracing::info!(
+            "the connections that are still open get {} to end",
+            humantime::format_duration(drain)
+        );
+        // Whoever reads the agent's log should not have to wait for them. Stdout is the null device.
+        let _ = rustix::stdio::dup2_stderr(std::io::stdout());
+        worker.supervisor.tell(&ToSupervisor::Draining);
+        runtime.block_on(worker.web.drain(drain));
+    }
+    runtime.block_on(worker.web.close());
+}
