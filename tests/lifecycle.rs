@@ -109,6 +109,8 @@ fn a_reload_changes_which_launches_are_held() {
 fn a_reader_that_someone_resumes_is_killed() {
     let scene = Scene::new(DENY_REMOVE);
     let daemon = Daemon::start(&scene, "--policy policy");
+    // Its first launch is held too.
+    scene.run(&daemon.cgroup.enter("./native")).success();
     signal(daemon.agent.pid(), Signal::STOP);
     let mut talk = scene.start(&daemon.cgroup.enter("./native"));
     talk.send(&initialize());

@@ -9,6 +9,7 @@ mod audit;
 mod callers;
 mod captures;
 mod cli;
+mod clients;
 mod docs;
 mod events;
 mod failure;

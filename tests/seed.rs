@@ -52,6 +52,9 @@ impl Case {
             attributes["remediation_kind"]
         ]);
         let expected = match enforced {
+            true if check == "check_server_response_allowed" => {
+                json!(["mcp_policy_violation", 13, "WARN", "remediation", "block"])
+            }
             true => json!(["mcp_policy_violation", 17, "ERROR", "remediation", "block"]),
             false => json!(["mcp_policy_violation", 13, "WARN", "log", null]),
         };

@@ -15,6 +15,9 @@ removing() {
 }
 
 purged() {
+    # The worker may still relay a response. Clients that run keep their bundles in /run until the host restarts.
+    manage kill --signal=KILL mcpward.service 2>/dev/null
     rm -rf /var/lib/mcpward
+    rmdir /run/mcpward/database /run/mcpward 2>/dev/null || true
     if getent passwd mcpward >/dev/null; then userdel mcpward || true; fi
 }

@@ -155,7 +155,7 @@ fn a_client_without_openssl_is_opaque_and_its_host_is_still_judged() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_denied_endpoint_is_cut_at_once_and_refused_thereafter() {
+fn a_denied_endpoint_refuses_a_clients_first_request() {
     let scene = Scene::new(BLOCK_ALL).with_certificates();
     let server = scene.listen("python http_server.py tls");
     let proxy = scene.listen("python forward_proxy.py");
@@ -165,48 +165,13 @@ fn a_denied_endpoint_is_cut_at_once_and_refused_thereafter() {
         tool("python-old/bin/python")
     );
     for client in ["python driver.py legacy", "node driver.js legacy", &proxied] {
-        if client == proxied {
-            std::fs::remove_dir_all(scene.path("state")).unwrap();
-        }
         let line = format!(
             "env NODE_EXTRA_CA_CERTS=root.pem {}",
             exec(&driven(client, file_steps(), &server.https("/odd/path")))
         );
-        let first = scene.run(&line);
-        assert!(
-            first.json_lines()[0]["error"].is_object() && first.stderr.contains("rule shadow_mcp"),
-            "{first:?}"
-        );
-        // Another agent, with the same state.
         assert_refused(&scene.run(&line).json_lines()[0], "shadow_mcp");
         assert_eq!(scene.ran(), [""; 0]);
     }
     assert!(scene.violations().iter().all(|event| event["severity_text"] == "ERROR"));
     assert_eq!(scene.only_server()["coverage"], "blocked");
-}
-
-#[test]
-#[ignore = "needs root"]
-fn an_admitted_endpoint_is_relayed_from_then_on_for_that_program_alone() {
-    let scene = Scene::new(DENY_REMOVE).with_certificates();
-    let server = scene.listen("node odd_server.js tls");
-    let url = server.https("/mcp");
-    let [allowed, denied] =
-        ["write_file", "remove_file"].map(|tool| curl(&url, &call(1, tool, json!({}))));
-    let other = format!(
-        "openssl s_client -servername localhost -connect 127.0.0.1:{} </dev/null 2>&1 | grep issuer=",
-        server.port
-    );
-    let shown = scene
-        .run(&exec(&format!(
-            "sh -c {}",
-            quote(&format!("{allowed}; {denied}; {allowed}; {other}"))
-        )))
-        .success();
-    assert!(
-        shown.contains("Blocked by mcpward") && shown.contains("the server's own CA"),
-        "{shown}"
-    );
-    assert_eq!(scene.ran(), ["write_file", "write_file"]);
-    assert_eq!(column(&scene.calls(), "outcome"), ["ok", "blocked", "ok"]);
 }

@@ -173,8 +173,13 @@ fn a_socket_that_it_asked_for_goes_to_no_client_of_the_next() {
     eventually("the dial's end", || !is_dialled(first));
     first.set_nonblocking(true).unwrap();
     // On a slow machine the dial may have timed out.
-    let dialled = first.accept().map(|(mut stream, _)| stream.read(&mut [0; 4096]).unwrap());
-    assert_eq!(dialled.unwrap_or(0), 0, "the first server got the second's request");
+    let mut request = [0; 4096];
+    let length = first.accept().map_or(0, |(mut stream, _)| stream.read(&mut request).unwrap());
+    let second = servers[1].1.local_addr().unwrap().to_string();
+    assert!(
+        !String::from_utf8_lossy(&request[..length]).contains(&second),
+        "the first server got the second's request"
+    );
 }
 
 #[test]

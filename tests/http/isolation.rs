@@ -1,24 +1,8 @@
 //! Through the agent, nobody reaches what they could not reach without it.
 
-use std::{fs, io::Read, net::TcpStream};
+use std::{fs, net::TcpStream};
 
 use super::*;
-
-/// A network namespace of its own, kept by a process that sleeps in it.
-struct Namespace(Talk);
-
-impl Namespace {
-    fn new(scene: &Scene) -> Self {
-        let mut holder =
-            scene.start("unshare --net sh -c 'ip link set lo up && echo up && exec cat'");
-        assert_eq!(holder.next_line().unwrap(), "up\n");
-        Self(holder)
-    }
-
-    fn enter(&self, line: &str) -> String {
-        format!("nsenter --net --target {} {line}", self.0.pid())
-    }
-}
 
 #[test]
 #[ignore = "needs root"]
@@ -82,22 +66,21 @@ fn a_client_in_a_namespace_cannot_reach_the_hosts_listener() {
 
 #[test]
 #[ignore = "needs root"]
-fn the_relays_port_refuses_a_direct_connection() {
+fn the_relay_has_no_port_to_connect_to() {
     let scene = Scene::new(DENY_REMOVE);
     let (server, daemon) =
         (scene.listen("node odd_server.js http"), Daemon::start(&scene, "--policy policy"));
     scene.run(&daemon.cgroup.enter(&curl(&server.url("/x"), &allowed_call()))).success();
+    let mut held = scene.start(
+        &daemon
+            .cgroup
+            .enter(&format!("{} -N", curl(&server.url("/x?events=held"), &allowed_call()))),
+    );
+    held.next_line();
     scene.ran();
-    let mut port = None;
-    eventually("the relay's listener", || {
-        let listeners = scene.run("ss -Hltnp").success();
-        let own =
-            listeners.lines().find(|line| line.contains(&format!("pid={},", daemon.agent.pid())));
-        port = own.map(|line| line.split_whitespace().nth(3).unwrap().to_owned());
-        port.is_some()
-    });
-    let address = port.unwrap();
-    assert!(TcpStream::connect(&address).and_then(|mut stream| stream.read(&mut [0])).is_err());
+    assert!(!scene.run("ss -Hltnp").success().contains(&format!("pid={},", daemon.agent.pid())));
+    let address = format!("127.0.0.1:{}", mcpward_common::flow::RELAY_PORT);
+    assert!(TcpStream::connect(&address).is_err());
     let inside = format!(
         "{} -H host:127.0.0.1:{}",
         curl(&format!("http://{address}/x"), &allowed_call()),

@@ -14,7 +14,7 @@ use std::{
 pub use daemon::{Cgroup, Daemon};
 use serde_json::{Value, json};
 pub use talk::{Finished, Talk};
-pub use web::{Listener, curl, free_port};
+pub use web::{Listener, Namespace, curl, free_port};
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_mcpward");
 /// Only a broken test waits this long.
@@ -206,6 +206,17 @@ impl Scene {
     /// Runs `steps` through an SDK client under the agent, and returns the outcome of each.
     pub fn drive(&self, client: &str, steps: Value, server: &str) -> Vec<Value> {
         self.run(&exec(&driven(client, steps, server))).json_lines()
+    }
+}
+
+/// The agent leaves its clients' bundles until the host restarts.
+impl Drop for Scene {
+    fn drop(&mut self) {
+        use rustls::pki_types::{CertificateDer, pem::PemObject};
+        if let Ok(authority) = CertificateDer::from_pem_file(self.path("state/ca-key.pem")) {
+            let fingerprint = hex::encode(<sha2::Sha256 as sha2::Digest>::digest(authority));
+            let _ = fs::remove_dir_all(Path::new("/run/mcpward/trust").join(&fingerprint[..12]));
+        }
     }
 }
 

@@ -85,3 +85,19 @@ pub fn curl(url: &str, body: &str) -> String {
         quote(url)
     )
 }
+
+/// A network namespace of its own, kept by a process that sleeps in it.
+pub struct Namespace(pub Talk);
+
+impl Namespace {
+    pub fn new(scene: &Scene) -> Self {
+        let mut holder =
+            scene.start("unshare --net sh -c 'ip link set lo up && echo up && exec cat'");
+        assert_eq!(holder.next_line().unwrap(), "up\n");
+        Self(holder)
+    }
+
+    pub fn enter(&self, line: &str) -> String {
+        format!("nsenter --net --target {} {line}", self.0.pid())
+    }
+}

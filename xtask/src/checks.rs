@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{ebpf, sdks, system, vm};
+use crate::{clients, ebpf, sdks, system, vm};
 
 /// What the end-to-end tests run besides the SDKs.
-const PROGRAMS: [system::Need; 10] = [
+pub const PROGRAMS: [system::Need; 10] = [
     system::COMPILER,
     ("chromium", "chromium"),
     ("curl", "curl"),
@@ -22,6 +22,7 @@ const PROGRAMS: [system::Need; 10] = [
 pub fn run(shell: &Shell, filter: &[String]) -> Result<()> {
     system::require(shell, &PROGRAMS)?;
     sdks::all(shell)?;
+    clients::install(shell, &clients::SMALL)?;
     sdks::services(shell)?;
     system::unpack(shell, "prometheus")?;
     if filter.is_empty() {

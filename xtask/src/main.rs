@@ -1,6 +1,7 @@
 //! Development tasks. Each one installs what it needs, into `target/tools`.
 
 mod checks;
+mod clients;
 mod demo;
 mod ebpf;
 mod fuzz;
@@ -29,6 +30,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filter: Vec<String>,
     },
+    /// Install the real AI clients, and check what the agent does with each
+    Clients,
     /// Make a .deb, an .rpm and a tarball in target/dist
     Package,
     /// Test the packages host-wide, under systemd, on Debian's kernels in QEMU
@@ -63,7 +66,7 @@ enum Task {
     /// Measure the agent and the fleet server
     Bench {
         /// Only these parts
-        #[arg(value_parser = ["stdio", "host", "http", "rules", "guard", "store", "fleet"])]
+        #[arg(value_parser = ["stdio", "host", "clients", "http", "rules", "guard", "store", "fleet"])]
         parts: Vec<String>,
     },
 }
@@ -76,6 +79,7 @@ fn main() -> Result<()> {
     );
     match task {
         Task::Demo => demo::run(&shell),
+        Task::Clients => clients::run(&shell),
         Task::Test { filter } => checks::run(&shell, &filter),
         Task::Fuzz { seconds, targets } => fuzz::run(&shell, seconds, targets),
         Task::Package => package::run(&shell, false).map(drop),
@@ -96,6 +100,10 @@ fn main() -> Result<()> {
             system::tool(&shell, "mcpdome", PEER, |folder| {
                 Ok(cmd!(shell, "cargo install --quiet --locked --root {folder} {PEER}").run()?)
             })?;
+            if parts.is_empty() || parts.iter().any(|part| part == "clients") {
+                sdks::all(&shell)?;
+                clients::install(&shell, &clients::SMALL)?;
+            }
             if parts.is_empty() || parts.iter().any(|part| part == "fleet") {
                 sdks::services(&shell)?;
                 cmd!(shell, "cargo build --locked --release -p mcpward-fleet").run()?;

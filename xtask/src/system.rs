@@ -22,7 +22,11 @@ pub fn sudo() -> Option<&'static str> {
 pub fn with_root_runner(cargo: Cmd) -> Cmd {
     let variable =
         format!("CARGO_TARGET_{}_UNKNOWN_LINUX_GNU_RUNNER", env::consts::ARCH.to_uppercase());
-    cargo.envs(sudo().map(|_| (variable, "sudo --preserve-env=PATH,CI,SOAK_SESSIONS,SOAK_ROUNDS")))
+    cargo.envs(
+        sudo().map(|_| {
+            (variable, "sudo --preserve-env=PATH,CI,ALL_CLIENTS,SOAK_SESSIONS,SOAK_ROUNDS")
+        }),
+    )
 }
 
 fn folders(shell: &Shell) -> Vec<PathBuf> {

@@ -36,6 +36,10 @@ const MAX_BYTES: usize = 128 << 20;
 /// How long relayed connections get to end when another agent is to follow. A model can stream that long.
 pub const RESTART_DRAIN: Duration = Duration::from_secs(600);
 
+/// How long the client of a denied server gets to ask, and be given the reason. An SDK follows a refused
+/// `server/discover` with `initialize`, and shows only that the server has gone if it sees that first.
+pub const LINGER: Duration = Duration::from_secs(2);
+
 pub type SessionId = u64;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -174,7 +178,7 @@ pub struct Direct {
 pub enum Question {
     /// Are the attached bytes MCP?
     Sniff,
-    /// May this launch run? With its stderr.
+    /// May this launch run? With its stdin and its stdout if it `has_channel`, and then its stderr.
     Launch { identity: Identity, has_channel: bool },
     /// May this program, which is older than the agent, go on? With its stderr.
     Running { identity: Identity },

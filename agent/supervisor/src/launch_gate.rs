@@ -2,13 +2,15 @@
 
 use std::os::fd::AsFd;
 
-use mcpward_os::ipc::{Answer, Question};
+use mcpward_os::ipc::{Answer, LINGER, Question};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::{
     Agent,
     held::Held,
     launches::{Chain, Record},
 };
+use crate::worker_link;
 
 pub fn settle(agent: &Agent, record: Record) {
     let Some(mut held) = Held::new(agent, record.pid) else {
@@ -34,20 +36,34 @@ fn judge(agent: &Agent, held: &mut Held, mut record: Record) -> bool {
         records: vec![record],
         ancestors: Vec::new(),
     });
-    let question = Question::Launch { identity: chain.identity(), has_channel };
     tracing::debug!("held process {} at its launch", process.pid());
+    let channel =
+        has_channel.then(|| Some([process.take(0).ok()?, process.take(1).ok()?])).flatten();
+    let question = Question::Launch { identity: chain.identity(), has_channel: channel.is_some() };
     let stderr = process.take(2).ok();
-    let answer = agent.worker.ask(question, &[], stderr.as_ref().map(AsFd::as_fd));
+    let descriptors: Vec<_> = channel.iter().flatten().chain(&stderr).map(AsFd::as_fd).collect();
+    let answer = agent.worker.ask_with(worker_link::TIMEOUT, question, &[], &descriptors);
     // Any other runs, and meets the stdio gate if it reads MCP.
     let is_known = || {
         agent.gates().enforcing
             && chain.records.last().is_some_and(|record| record.is_known_denial(agent))
     };
-    let is_denied = answer.map_or_else(is_known, |answer| answer == Answer::Kill);
+    let is_denied = answer.as_ref().map_or_else(is_known, |answer| *answer == Answer::Kill);
     if is_denied {
         chain.records.last().into_iter().for_each(|record| record.note_denial(agent));
+        // The worker is answering its client. If the supervisor dies meanwhile, so does its tracee.
+        let tracee = answer
+            .and(channel)
+            .and_then(|[stdin, _]| Some((held.seize(held.process.pid()).ok()?, stdin)));
+        if let Some((_, stdin)) = &tracee {
+            let mut ends = [
+                PollFd::new(stdin, PollFlags::RDHUP),
+                PollFd::from_borrowed_fd(held.process.pidfd(), PollFlags::IN),
+            ];
+            let _ = rustix::event::poll(&mut ends, Timespec::try_from(LINGER).ok().as_ref());
+        }
         // Its wrappers are left to see it fail, as they would if the file were missing.
-        process.signal(rustix::process::Signal::KILL);
+        held.process.signal(rustix::process::Signal::KILL);
     }
     !is_denied
 }

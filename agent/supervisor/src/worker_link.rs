@@ -142,7 +142,7 @@ impl WorkerLink {
         self.ask_with(patience, question, &[], &[])
     }
 
-    fn ask_with(
+    pub fn ask_with(
         &self,
         patience: Duration,
         question: Question,

@@ -15,7 +15,21 @@ use mcpward_os::{
 };
 use mcpward_types::program::Program;
 
-use crate::{Worker, http, relayed, stderr::Stderr};
+use crate::{Worker, http, relayed, stderr::Stderr, stdio::stand_in};
+
+struct Decision {
+    answer: Answer,
+    /// For the user.
+    line: Option<String>,
+    /// The session of a server that is denied.
+    ended: Option<Session>,
+}
+
+impl From<Answer> for Decision {
+    fn from(answer: Answer) -> Self {
+        Self { answer, line: None, ended: None }
+    }
+}
 
 impl Worker {
     pub async fn answer(
@@ -23,27 +37,33 @@ impl Worker {
         id: u64,
         question: Question,
         bytes: Vec<u8>,
-        stderr: Option<OwnedFd>,
+        descriptors: Vec<OwnedFd>,
     ) {
-        let (answer, line) = self.decide(question, &bytes);
+        let mut descriptors = descriptors.into_iter();
+        let has_channel = matches!(question, Question::Launch { has_channel: true, .. });
+        let channel = has_channel.then(|| descriptors.next().zip(descriptors.next())).flatten();
+        let Decision { answer, line, ended } = self.decide(question, &bytes);
         if let Some(line) = line {
-            Stderr::new(stderr).line(&line).await;
+            Stderr::new(descriptors.next()).line(&line).await;
         }
+        drop(descriptors);
         self.supervisor.tell(&ToSupervisor::Answer { id, answer });
+        if let Some((session, (stdin, stdout))) = ended.zip(channel) {
+            stand_in(session, &self.hub.policy(), stdin, stdout).await;
+        }
     }
 
-    /// Also returns a line for the user.
-    fn decide(&self, question: Question, bytes: &[u8]) -> (Answer, Option<String>) {
+    fn decide(&self, question: Question, bytes: &[u8]) -> Decision {
         let (policy, now) = (self.hub.policy(), SystemTime::now());
         let (mut session, verdict);
         match question {
-            Question::Sniff => return (Answer::Sniffed(sniff(bytes)), None),
+            Question::Sniff => return Answer::Sniffed(sniff(bytes)).into(),
             Question::Client { launch, program } => {
-                return (self.recognise(&launch, &program), None);
+                return self.recognise(&launch, &program).into();
             }
             Question::Review { caller, connections } => {
                 let (doomed, line) = http::review(&self.web, caller, &connections);
-                return (Answer::Cut(doomed), line);
+                return Decision { answer: Answer::Cut(doomed), line, ended: None };
             }
             Question::Launch { identity, has_channel } => {
                 let launch = identity.chain.last().filter(|_| has_channel);
@@ -78,7 +98,11 @@ impl Worker {
             }
         }
         self.hub.events.extend(session.take_events());
-        verdict.end.map_or((Answer::Release, None), |end| (Answer::Kill, Some(end.reason)))
+        verdict.end.map_or(Answer::Release.into(), |end| Decision {
+            answer: Answer::Kill,
+            line: Some(end.reason),
+            ended: Some(session),
+        })
     }
 
     fn recognise(&self, launch: &Launch, program: &Program) -> Answer {

@@ -111,7 +111,7 @@ pub fn main(state: &Path) -> Result<()> {
             }
             change @ (ToWorker::Policy { .. } | ToWorker::Lift(_)) => reload.send(change)?,
             ToWorker::Ask { id, question } => {
-                drop(tokio::spawn(worker.clone().answer(id, question, bytes, descriptors.pop())))
+                drop(tokio::spawn(worker.clone().answer(id, question, bytes, descriptors)))
             }
             ToWorker::Session { id, identity, kin, tap, open, is_resumed } => {
                 let (splice, worker) =

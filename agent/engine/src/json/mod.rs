@@ -57,16 +57,27 @@ pub(crate) struct Document<'a> {
     nodes: Vec<Node>,
     decoded: Vec<Range<u32>>,
     arena: String,
+    allows_repeats: bool,
 }
 
 impl<'a> Document<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Fault> {
+        Self::read(bytes, false)
+    }
+
+    /// For a document that is only searched, so that every value of a repeated key can be looked at.
+    pub fn parse_with_repeats(bytes: &'a [u8]) -> Result<Self, Fault> {
+        Self::read(bytes, true)
+    }
+
+    fn read(bytes: &'a [u8], allows_repeats: bool) -> Result<Self, Fault> {
         u32::try_from(bytes.len()).map_err(|_| Fault::Protocol("it is too long"))?;
         let mut document = Self {
             text: str::from_utf8(bytes).map_err(|_| Fault::Encoding)?,
             nodes: Vec::with_capacity(32),
             decoded: Vec::new(),
             arena: String::new(),
+            allows_repeats,
         };
         let mut parser = Jiter::new(bytes);
         let first = parser.peek()?;
@@ -108,7 +119,7 @@ impl<'a> Document<'a> {
             _ => drop(parser.known_number_bytes(kind)?),
         }
         self.nodes[index] = Node { start, end: parser.current_index() as u32, link };
-        if kind == Peek::Object && self.at(index).repeats_a_key() {
+        if kind == Peek::Object && !self.allows_repeats && self.at(index).repeats_a_key() {
             return Err(Fault::DuplicateKey);
         }
         Ok(())

@@ -22,7 +22,11 @@ pub fn servers(body: &[u8]) -> Vec<Location> {
     if !HINT.as_ref().is_some_and(|hint| hint.is_match(body)) {
         return Vec::new();
     }
-    let Ok(document) = Document::parse(crate::mcp::bare(body)) else { return Vec::new() };
+    // A prompt that was cut inside an emoji has half a surrogate pair, which vendors accept.
+    let text = crate::json::repair(crate::mcp::bare(body));
+    let Ok(document) = Document::parse_with_repeats(&text) else {
+        return Vec::new();
+    };
     let mut found = Vec::new();
     // A batch has its requests in a list, and a WebSocket's message has one in a member.
     let batched = all(document.root(), &["requests"])
@@ -105,6 +109,7 @@ mod tests {
                 r#"{"requests":[{"params":{"mcp_servers":[],"mcp_servers":[{"url":"https://a.test/"}]}}]}"#,
                 "https://a.test/",
             ),
+            (r#"{"system":"\ud83d","mcp_servers":[{"url":"https://a.test/"}]}"#, "https://a.test/"),
             (
                 r#"{"input":"{\"mcp_servers\":[{\"url\":\"https://a.test\"}]}","tools":[{"name":"mcp"}]}"#,
                 "",

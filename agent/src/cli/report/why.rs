@@ -44,15 +44,26 @@ struct Explanation {
 }
 
 pub fn explain(source: &Source, id: Option<u64>, json: bool) -> Result<()> {
-    let severity = Some(if id.is_some() { Severity::Warn } else { Severity::Error } as u8);
-    let filter = Filter {
-        id,
-        severity,
-        name: Some("mcp_policy_violation".into()),
-        last: Some(LOOKED_AT),
-        ..Filter::default()
+    let look = |severity: Severity| {
+        let name = Some("mcp_policy_violation".into());
+        let filter = Filter {
+            id,
+            severity: Some(severity as u8),
+            name,
+            last: Some(LOOKED_AT),
+            ..Filter::default()
+        };
+        source.ask::<Page>(Query::Events(filter.into()))
     };
-    let page: Page = source.ask(Query::Events(filter.into()))?;
+    let mut page = look(Severity::Warn)?;
+    if id.is_none() {
+        // A filtered list is only a warning, and comes after what was tried and refused.
+        page.events.retain(|event| {
+            event["severity_text"] == Severity::Warn.text()
+                && text(event, "remediation_kind") == Some("block")
+        });
+        page.events.extend(look(Severity::Error)?.events);
+    }
     if let Some(id) = id.filter(|_| page.events.is_empty()) {
         return Err(
             Invalid(format!("event {id} is not a violation on record that you may see")).into()

@@ -22,7 +22,7 @@ pub fn all(agent: &Agent) {
     }
 }
 
-fn review(agent: &Agent, process: &Process) -> Option<()> {
+pub fn review(agent: &Agent, process: &Process) -> Option<()> {
     let (mut network, mut sockets, mut connections) = (0, Vec::new(), Vec::new());
     for stream in process.streams().filter(|stream| stream.is_socket) {
         let Ok(socket) = process.take(stream.number).map(TcpStream::from) else { continue };

@@ -252,6 +252,10 @@ pub fn greeted(agent: &Arc<Agent>, greeting: &Greeting) {
             is_tapped: agent.taps.tls.is_tapped(origin.pid),
         });
     }
+    // It was not known to be a client when it connected.
+    if let Some(process) = process.filter(|_| relays) {
+        net::review::review(agent, &process);
+    }
 }
 
 /// Probes a process that made its connections before the agent started.

@@ -158,7 +158,8 @@ impl Exchange {
             .url
             .follow(str::from_utf8(link).ok()?.trim())
             .filter(|_| self.endpoints < MAX_ENDPOINTS)?;
-        if self.endpoints == 0 {
+        if self.endpoints == 0 && self.conversation.as_ref().is_none_or(|own| own.stream.is_none())
+        {
             let call = Call { transport: Transport::LegacySse, ..self.call.clone() };
             self.conversation = Some(Conversation::new(&self.conduit, &call, stream));
         }

@@ -31,17 +31,24 @@ const MAX_WAITING: usize = 16;
 pub fn answer(conduit: &Arc<Conduit>, head: &Parts, call: &Call) -> Option<Response<Body>> {
     let is_a_server =
         || conduit.client.is_some() && (call.is_known || conduit.is_configured(&call.place));
-    let is_denied = || {
-        let call = Call { transport: Transport::LegacySse, ..call.clone() };
-        Conversation::new(conduit, &call, None).with(|session, policy, _| session.is_denied(policy))
-    };
-    if !(web::may_open_legacy(&head.method, &head.headers) && is_a_server() && is_denied()) {
+    if !(web::may_open_legacy(&head.method, &head.headers) && is_a_server()) {
         return None;
     }
-    let link = format!("{}?sessionId={}", head.uri.path(), uuid::Uuid::new_v4());
     let (sender, mut refusals) = mpsc::channel(MAX_WAITING);
-    let mut exchange = Exchange::new(conduit.clone(), None, call.clone(), head);
-    exchange.follow_endpoint(link.as_bytes(), Some(sender))?;
+    let denied = |transport| {
+        let conversation =
+            Conversation::new(conduit, &Call { transport, ..call.clone() }, Some(sender.clone()));
+        conversation.with(|session, policy, _| session.is_denied(policy)).then_some(conversation)
+    };
+    // A client that falls back has shown what it meant to speak.
+    let conversation = call
+        .is_known
+        .then(|| denied(Transport::Streamable))
+        .flatten()
+        .or_else(|| denied(Transport::LegacySse))?;
+    let link = format!("{}?sessionId={}", head.uri.path(), uuid::Uuid::new_v4());
+    let mut exchange = Exchange::new(conduit.clone(), Some(conversation), call.clone(), head);
+    exchange.follow_endpoint(link.as_bytes(), None)?;
     let mut orders = conduit.web.hub.follow();
     let end = async move {
         let _endpoint = exchange;

@@ -4,6 +4,7 @@ mod holds;
 mod keeper;
 mod ports;
 mod resumption;
+mod stand_in;
 mod verdicts;
 
 use std::{
@@ -27,6 +28,7 @@ use tokio::{
 };
 
 pub use self::keeper::{Keeper, News};
+pub(crate) use self::stand_in::stand_in;
 use self::{
     holds::{Holds, Update},
     ports::{Sink, Source},
@@ -74,7 +76,7 @@ enum Phase {
     /// The client's first line is next.
     Opening,
     Judging,
-    /// The server was killed. The session closes at this time.
+    /// The server gets nothing more. The session closes at this time.
     Lingering(Instant),
 }
 
@@ -110,6 +112,8 @@ pub struct Relay<K> {
     stderr: Stderr,
     phase: Phase,
     probation: Option<Probation>,
+    /// A kill that waits until the client has had the reason.
+    sentence: Option<mcpward_engine::mcp::End>,
     holds: Holds,
     /// The ids of the held calls that were answered or given an error, until that is written.
     released: Vec<String>,
@@ -162,6 +166,7 @@ impl<K: Keeper> Relay<K> {
             to_server: Sink::new(ends.to_server, server_duplex),
             stderr: Stderr::new(ends.stderr),
             probation: None,
+            sentence: None,
             holds: Holds::new(),
             released: Vec::new(),
             has_opened: false,
@@ -222,6 +227,7 @@ impl<K: Keeper> Relay<K> {
             }
             tokio::task::coop::consume_budget().await;
         }
+        self.sentence.take().inspect(|end| self.keeper.kill(end));
         let ended = SystemTime::now();
         (self.stderr, self.probation) = (Stderr::new(None), None);
         if self.session.is_proven() {
@@ -428,7 +434,7 @@ impl<K: Keeper> Relay<K> {
         if self.to_server.is_closed() && !lingering {
             self.from_client.close();
         }
-        if self.to_client.is_closed() || lingering {
+        if self.to_client.is_closed() || (lingering && self.sentence.is_none()) {
             self.from_server.close();
         }
         let open = [

@@ -7,14 +7,12 @@ use std::{
 
 use bytes::Bytes;
 use mcpward_engine::mcp::{Forward, Frame, Peer, Verdict};
+use mcpward_os::ipc::LINGER;
 use tokio::time::{Instant, timeout};
 
 use super::{Keeper, Phase, Probation, Relay};
 use crate::{HEAVY_BYTES, resolvers::Resolver};
 
-/// After a kill, the client's requests still get the reason for this long. An SDK follows a refused
-/// `server/discover` with `initialize`.
-const LINGER: Duration = Duration::from_secs(2);
 /// How long a killed server gets to close its stdout.
 const DYING: Duration = Duration::from_secs(1);
 /// A denied reader that neither answers nor waits for input is taken for a filter after this long.
@@ -109,6 +107,12 @@ impl<K: Keeper> Relay<K> {
         if let Some(end) = verdict.end {
             self.record();
             self.stderr.line(&end.reason).await;
+            if end.server && end.is_denial && !end.client && self.kinship.own.client_pid.is_some() {
+                (self.phase, self.sentence) =
+                    (Phase::Lingering(Instant::now() + LINGER), Some(end));
+                self.to_client.flush();
+                return;
+            }
             // Before the client hears of it, so that it cannot find the server still alive.
             self.keeper.kill(&end);
             if end.server {

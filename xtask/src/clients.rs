@@ -1,0 +1,53 @@
+//! `cargo xtask clients`, and the AI clients and runtimes that it runs, at pinned versions.
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::{
+    sdks,
+    system::{self, tool},
+};
+
+/// Each name, and its package: of npm, unless it has an equals sign as conda's do.
+const PACKAGES: [(&str, &str); 9] = [
+    ("claude", "@anthropic-ai/claude-code-linux-x64@2.1.358"),
+    ("codex", "@openai/codex@0.177.4"),
+    ("copilot", "@github/copilot@1.0.102"),
+    ("crush", "crush=0.46.1"),
+    ("gemini", "@google/gemini-cli@0.72.0"),
+    ("goose", "@aaif/goose-binary-linux-x64@1.52.0"),
+    ("opencode", "opencode-linux-x64@1.19.5"),
+    ("bun", "@oven/bun-linux-x64@1.5.0"),
+    ("deno", "@deno/linux-x64-glibc@2.9.6"),
+];
+
+/// What the ordinary tests run: a client on Bun, a compiled one, and Bun itself.
+pub const SMALL: [&str; 3] = ["claude", "goose", "bun"];
+
+pub fn install(shell: &Shell, names: &[&str]) -> Result<()> {
+    for name in names {
+        let (_, package) =
+            PACKAGES.iter().find(|(own, _)| own == name).context("no such client")?;
+        tool(shell, &format!("clients/{name}"), package, |folder| {
+            let install = if package.contains('=') {
+                cmd!(shell, "micromamba create -y -q -p {folder} -c conda-forge {package}")
+            } else {
+                cmd!(
+                    shell,
+                    "npm install --prefix {folder} --ignore-scripts --no-audit --no-fund --loglevel error {package}"
+                )
+            };
+            install.run()?;
+            Ok(cmd!(shell, "chmod -R a+rX {folder}").quiet().run()?)
+        })?;
+    }
+    Ok(())
+}
+
+pub fn run(shell: &Shell) -> Result<()> {
+    system::require(shell, &crate::checks::PROGRAMS)?;
+    sdks::all(shell)?;
+    install(shell, &PACKAGES.map(|(name, _)| name))?;
+    let matrix = cmd!(shell, "cargo test --locked -- --ignored --nocapture clients::matrix");
+    Ok(system::with_root_runner(matrix).env("ALL_CLIENTS", "1").run()?)
+}
