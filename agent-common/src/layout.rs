@@ -24,6 +24,7 @@ pub struct Offsets {
     pub task_ptrace: u32,
     pub task_nsproxy: u32,
     pub nsproxy_mnt_ns: u32,
+    pub mnt_ns_event: u32,
     pub files_fdt: u32,
     pub files_fd_array: u32,
     pub fdtable_fd: u32,

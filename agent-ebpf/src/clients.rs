@@ -65,8 +65,11 @@ pub fn launched(record: &mut Launch, is_listed: bool) -> Option<u32> {
     if describe_file(executable, &mut record.executable)? & SET_ID != 0 || is_our_helper {
         return None;
     }
-    record.mounts = task.mounts()?;
+    // A sandbox may hide the bundle only after its first program has started.
+    let (namespace, mounts) = task.mounts()?;
+    let has_moved = inherited != 0 && inherited != namespace && inherited != mounts;
+    record.mounts = if has_moved { mounts } else { namespace };
     let is_unexamined = is_listed || BYSTANDERS.get_ptr(&record.executable).is_none();
-    let has_moved = inherited != 0 && inherited != record.mounts;
+
     Some(u32::from(is_unexamined) * Launch::UNEXAMINED + u32::from(has_moved) * Launch::MOVED)
 }

@@ -127,10 +127,13 @@ impl Task {
         member::<u32>(self.0, offset!(task_ptrace)) != Some(0)
     }
 
-    /// Tells one mount namespace from another.
+    /// Tells one mount namespace from another. The second value also changes with each mount in it.
     #[inline(always)]
-    pub fn mounts(self) -> Option<u64> {
-        member(member(self.0, offset!(task_nsproxy))?, offset!(nsproxy_mnt_ns))
+    pub fn mounts(self) -> Option<(u64, u64)> {
+        let namespace: u64 =
+            member(member(self.0, offset!(task_nsproxy))?, offset!(nsproxy_mnt_ns))?;
+        let event: u64 = member(namespace, offset!(mnt_ns_event))?;
+        Some((namespace, namespace ^ (event << 32)))
     }
 
     /// The address and length of the argument strings.

@@ -2,7 +2,8 @@
 //!
 //! A shell that sees its child stop prints "Stopped" and abandons the job; `su` and `sudo` stop
 //! themselves. So a parent whose wait is about to report the stop is held in turn, and the
-//! supervisor runs that wait again.
+//! supervisor runs that wait again. `script` and `su --pty` learn of it from a signalfd instead, and
+//! have the record changed.
 
 use mcpward_common::{
     Inode,
@@ -15,15 +16,30 @@ use crate::{
     maps::{PARENTS, settings},
 };
 
-#[inline(always)]
-pub fn waited(registers: &Registers, call: Watched, result: i64) -> Option<()> {
-    const CLD_STOPPED: u32 = 5;
+const CLD_STOPPED: u32 = 5;
+/// Of `struct signalfd_siginfo`.
+pub const SIGNAL_RECORD_BYTES: i64 = 128;
 
+#[inline(always)]
+fn is_watched() -> Option<()> {
     // SAFETY: the value is an integer that is copied at once.
     let watched_until = unsafe { *PARENTS.get(current_pid())? };
-    if now() > watched_until || settings().is_orphan != 0 {
-        return None;
-    }
+    (now() <= watched_until && settings().is_orphan == 0).then_some(())
+}
+
+/// For a `read` that gave as much as one record of a signalfd.
+#[inline(always)]
+pub fn signalled(registers: &Registers) -> Option<()> {
+    const SIGCHLD: u32 = 17;
+    is_watched()?;
+    let [signal, _errno, code, child, .., status] = user::<[u32; 11]>(registers.arguments()[1])?;
+    let is_stop = (signal, code, status) == (SIGCHLD, CLD_STOPPED, SIGSTOP);
+    (is_stop && stop_and_report(registers, Inode::default(), child, &[0], false)).then_some(())
+}
+
+#[inline(always)]
+pub fn waited(registers: &Registers, call: Watched, result: i64) -> Option<()> {
+    is_watched()?;
     let [_, status, info, _] = registers.arguments();
     let child = if call == Watched::Wait4 {
         let stopped = result > 0 && user::<u32>(status)? == SIGSTOP << 8 | 0x7f;

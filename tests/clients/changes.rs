@@ -30,13 +30,13 @@ fn second_call(
 #[test]
 #[ignore = "needs root"]
 fn a_host_that_is_now_blocked_is_cut_with_an_event() {
-    const BLOCK: &str = "{shadow_mcp_disposition: allow_all, shadow_mcp_blocked_urls: ['URL']}";
+    const BLOCK: &str = "shadow_mcp_disposition: allow_all\nshadow_mcp_blocked_urls: ['URL']";
     let bun = format!("{} driver.js old", bun());
     for (before, after, client) in [
-        ("", BLOCK, &*bun),
-        ("", BLOCK_ALL, &bun),
-        ("", "tls: {unknown_hosts: block}", &bun),
-        ("", BLOCK_ALL, "node driver.js old"),
+        (NO_RULES, BLOCK, &*bun),
+        (NO_RULES, BLOCK_ALL, &bun),
+        (NO_RULES, "tls: {unknown_hosts: block}", &bun),
+        (NO_RULES, BLOCK_ALL, "node driver.js old"),
         ("http_servers: {deny_sse: true}", BLOCK, &bun),
         ("http_servers: {deny_sse: true}", "tls: {unknown_hosts: block}", &bun),
     ] {
@@ -58,7 +58,13 @@ fn a_connection_that_must_now_be_read_is_cut() {
         "/odd/path",
     );
     assert_refused(&replies[1], DENIED);
-    second_call("", &format!("{REMOVE}\ntls: {{inspect: [localhost]}}"), &bun, true, "/odd/path")
-        .0
-        .event("was cut");
+    second_call(
+        NO_RULES,
+        &format!("{REMOVE}\ntls: {{inspect: [localhost]}}"),
+        &bun,
+        true,
+        "/odd/path",
+    )
+    .0
+    .event("was cut");
 }

@@ -11,12 +11,13 @@ use super::*;
 
 /// A client on Bun and a compiled one. `cargo xtask clients` runs all.
 const SMALL: [&str; 2] = ["Claude Code", "goose"];
-const RULES: &str = "{server: {tools: {'*': {deny_list: [remove_file]}}}, forbidden_tool_argument_patterns: [chmod]}";
+const RULES: &str =
+    "server: {tools: {'*': {deny_list: [remove_file]}}}\nforbidden_tool_argument_patterns: [chmod]";
 const LAST_WORDS: &str = r#""method":"tools/call"} here"#;
 
 /// Returns the client's row of the table.
 fn check(recipe: &Recipe) -> String {
-    let host = Host::new("");
+    let host = Host::new(NO_RULES);
     let scene = &host.scene;
     let network = Namespace::new(scene);
     let [server, model] = ["python http_server.py tls", "node scripted_model.js"]

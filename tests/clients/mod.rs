@@ -14,8 +14,9 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+const NO_RULES: &str = "{}";
 const REMOVE: &str = "server: {tools: {'*': {deny_list: [remove_file]}}}";
-const BLOCK_ALL: &str = "{shadow_mcp_disposition: block_all, user_message: Ask the platform team}";
+const BLOCK_ALL: &str = "shadow_mcp_disposition: block_all\nuser_message: Ask the platform team";
 const DENIED: &str = "check_client_request_allowed";
 const OWN_TRUST: &str = "env SSL_CERT_FILE=root.pem NODE_EXTRA_CA_CERTS=root.pem";
 
@@ -39,7 +40,10 @@ struct Host {
 
 impl Host {
     fn new(policy: &str) -> Self {
-        Self::on(Cgroup::new(), Scene::new(policy).with_certificates())
+        let scene = Scene::new(policy).with_certificates();
+        // It declares an SDK, which would make a client of every script beside it.
+        std::fs::remove_file(scene.path("package.json")).unwrap();
+        Self::on(Cgroup::new(), scene)
     }
 
     fn on(cgroup: Cgroup, scene: Scene) -> Self {
@@ -67,7 +71,7 @@ impl Host {
     }
 
     fn restart(self) -> Self {
-        let (cgroup, scene) = self.end(rustix::process::Signal::USR2);
+        let (cgroup, scene) = self.end(rustix::process::Signal::TERM);
         Self::on(cgroup, scene)
     }
 

@@ -7,7 +7,7 @@ const FETCH: &str = "for (const url of (await Bun.file('urls').text()).split(' '
 #[test]
 #[ignore = "needs root"]
 fn its_servers_are_those_that_it_was_told_of_and_did_call() {
-    let host = Host::new("");
+    let host = Host::new(NO_RULES);
     let servers = [(); 5].map(|()| host.scene.listen("node odd_server.js tls"));
     let [argument, variable, configured, model, idle] =
         servers.each_ref().map(|server| server.https("/path"));
@@ -43,7 +43,7 @@ fn its_servers_are_those_that_it_was_told_of_and_did_call() {
 #[test]
 #[ignore = "needs root"]
 fn a_host_whose_name_says_mcp_is_listed() {
-    let host = Host::new("");
+    let host = Host::new(NO_RULES);
     let (server, proxy) =
         (host.scene.listen("node odd_server.js tls"), host.scene.listen("python forward_proxy.py"));
     host.scene.write("port-443", &server.port.to_string());
@@ -62,7 +62,7 @@ fn a_host_whose_name_says_mcp_is_listed() {
 #[test]
 #[ignore = "needs root"]
 fn the_draft_admits_what_was_seen_and_nothing_else() {
-    let host = Host::new("");
+    let host = Host::new(NO_RULES);
     let [seen, other] = [(); 2].map(|()| host.scene.listen("python http_server.py tls"));
     let list = |server: &Listener| {
         host.run(&on_bun(json!([["tools"]]), &server.https("/odd/path"))).json_lines().remove(0)

@@ -109,7 +109,7 @@ fn a_program_that_has_called_a_server_is_a_client_from_then_on() {
 #[test]
 #[ignore = "needs root"]
 fn trust_is_given_only_while_a_rule_on_remote_servers_or_messages_enforces() {
-    let host = Host::new("");
+    let host = Host::new(NO_RULES);
     let client = host.compiled_client("printenv", "client") + " SSL_CERT_FILE";
     for (policy, expected) in [
         (DENY_STDIO, false),
@@ -162,4 +162,19 @@ fn fifty_first_launches_at_once_all_get_trust() {
     host.scene.write("app.py", &format!("if 0:\n    import mcp.client.stdio\n{PYTHON_SHOWS}"));
     let started: Vec<_> = (0..50).map(|index| host.start(&lines[index % 2])).collect();
     assert!(started.into_iter().all(|client| client.finish().success().contains("mcpward")));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn no_parent_sees_that_a_launch_was_held() {
+    let host = Host::new(REMOVE);
+    let held = "/usr/bin/python3 -c 'print(7)'";
+    for parent in [
+        format!("script -qec {} /dev/null", quote(held)),
+        format!("runuser --pty -u nobody -- {held}"),
+        format!("bash -mc {}", quote(&format!("{held}; :"))),
+    ] {
+        let line = format!("timeout -s KILL 20 {parent}");
+        assert_eq!(host.run(&line).success().trim(), "7", "{parent}");
+    }
 }

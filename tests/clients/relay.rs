@@ -190,13 +190,10 @@ fn a_client_that_pins_loses_one_connection_and_no_more_after_a_restart() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_stream_in_flight_outlasts_a_restart_a_stop_and_a_crash() {
-    for (how, version) in [
-        (Signal::USR2, "--http2"),
-        (Signal::USR2, "--http1.1"),
-        (Signal::TERM, "--http2"),
-        (Signal::KILL, "--http1.1"),
-    ] {
+fn a_stream_in_flight_outlasts_a_restart_and_a_crash() {
+    for (how, version) in
+        [(Signal::TERM, "--http2"), (Signal::TERM, "--http1.1"), (Signal::KILL, "--http1.1")]
+    {
         let host = with_curl(REMOVE);
         let server = host.scene.listen("node odd_server.js tls");
         let mut stream = host.start(&format!(

@@ -42,7 +42,9 @@ fn websocket_has_the_same_rules_and_events() {
 #[test]
 #[ignore = "needs root"]
 fn websocket_is_observed_and_a_new_policy_reaches_it() {
-    for (kind, before) in [("plain", ""), ("tls", ""), ("tls", "http_servers: {deny_sse: true}")] {
+    for (kind, before) in
+        [("plain", NO_RULES), ("tls", NO_RULES), ("tls", "http_servers: {deny_sse: true}")]
+    {
         let host = Host::new(before);
         let server = host.scene.listen(&format!("node socket_server.js {kind}"));
         let steps = json!([both_calls()[1], ["wait", "go"], both_calls()[0]]);
@@ -84,7 +86,7 @@ socket.close();
 #[test]
 #[ignore = "needs root"]
 fn servers_that_a_model_request_names_are_listed_and_judged() {
-    let host = Host::new("");
+    let host = Host::new(NO_RULES);
     let model = host.scene.listen("node odd_server.js tls");
     let client = host.compiled_client("curl", "client");
     let ask = |program: &str, body: Value| {
@@ -99,9 +101,7 @@ fn servers_that_a_model_request_names_are_listed_and_judged() {
     ask("curl", anthropic("https://mcp.test/a"));
     host.server("https://mcp.test/a", "opaque");
 
-    host.reload(
-        "{shadow_mcp_disposition: block_all, shadow_mcp_allowed_urls: ['https://mcp.test']}",
-    );
+    host.reload("shadow_mcp_disposition: block_all\nshadow_mcp_allowed_urls: ['https://mcp.test']");
     for form in [anthropic, openai] {
         for program in [&*client, "curl"] {
             assert_eq!(
@@ -118,7 +118,7 @@ fn servers_that_a_model_request_names_are_listed_and_judged() {
 #[test]
 #[ignore = "needs root"]
 fn a_built_in_server_is_one_row_that_the_draft_admits_for_its_client() {
-    let host = Host::new("");
+    let host = Host::new(NO_RULES);
     let code = format!(
         r#"
 import http from "node:http";

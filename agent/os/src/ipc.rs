@@ -33,9 +33,6 @@ const MAX_DESCRIPTORS: usize = 6;
 /// The most that either part of a packet may hold.
 const MAX_BYTES: usize = 128 << 20;
 
-/// How long relayed connections get to end when another agent is to follow. A model can stream that long.
-pub const RESTART_DRAIN: Duration = Duration::from_secs(600);
-
 /// How long the client of a denied server gets to ask, and be given the reason. An SDK follows a refused
 /// `server/discover` with `initialize`, and shows only that the server has gone if it sees that first.
 pub const LINGER: Duration = Duration::from_secs(2);
@@ -138,9 +135,8 @@ pub enum ToWorker {
         description: String,
         count: u64,
     },
-    /// Finish what is in flight, flush the events and exit. Relayed connections get this long to end, for
-    /// which the supervisor does not wait.
-    Stop(Duration),
+    /// Finish what is in flight, flush the events and exit. The supervisor does not wait for relayed connections.
+    Stop,
 }
 
 /// The process at the near end of a connection.

@@ -74,7 +74,7 @@ use self::{
 /// How long a stopping agent waits for holds in progress, and then for the worker.
 const SETTLING: Duration = Duration::from_secs(2);
 const WORKER_EXIT: Duration = Duration::from_secs(20);
-const STOP_DRAIN: Duration = Duration::from_secs(30);
+
 /// How long a starting agent waits for its search for older processes.
 const SEARCH: Duration = Duration::from_secs(10);
 
@@ -172,7 +172,6 @@ struct Supervisor {
     notices: OwnedFd,
     /// The probes and the sessions are to be left for the next supervisor.
     has_successor: bool,
-    is_daemon: bool,
 }
 
 /// What `run` and `exec` differ in.
@@ -248,7 +247,7 @@ impl Supervisor {
             watchdog: None,
             pins,
             notices: rings.notices.as_fd().try_clone_to_owned()?,
-            is_daemon,
+
             // systemd tries again if the start fails.
             has_successor: agent.store.is_present(),
         };
@@ -303,16 +302,6 @@ impl Supervisor {
         Ok(supervisor)
     }
 
-    /// Returns how long relayed connections get to end once the agent has stopped.
-    fn drain(&self) -> Duration {
-        match (self.is_daemon, self.has_successor) {
-            (true, true) => ipc::RESTART_DRAIN,
-            (true, false) => STOP_DRAIN,
-            // The command is over.
-            (false, _) => Duration::ZERO,
-        }
-    }
-
     /// From the probes of a daemon that has died, and for the processes that are there already.
     fn take_over(&self) -> Result<()> {
         let agent = &self.agent;
@@ -362,7 +351,7 @@ impl Drop for Supervisor {
         }
         agent.succession.is_stopping.store(true, Relaxed);
         match agent.worker.present() {
-            Some(worker) => worker.sender.tell(&ToWorker::Stop(self.drain())),
+            Some(worker) => worker.sender.tell(&ToWorker::Stop),
             None => agent.succession.kill(),
         }
         agent.taps.tls.clear();

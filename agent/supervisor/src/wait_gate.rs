@@ -1,6 +1,8 @@
 //! A parent whose wait was about to report that a gate had stopped its child.
 
-use mcpward_common::Hold;
+use std::{fs::File, io, os::unix::fs::FileExt};
+
+use mcpward_common::{Hold, arch::Watched};
 use mcpward_os::{lock, process::Process};
 
 use super::{Agent, held::Held};
@@ -15,8 +17,22 @@ pub fn settle(agent: &Agent, hold: &Hold) {
         && hide
         && tracee.registers().same_return(&hold.registers)
     {
-        let _ = tracee.rewind();
+        let _ = match hold.registers.watched() {
+            Some(Watched::Read) => {
+                make_it_a_continuation(&held.process, hold.registers.arguments()[1])
+            }
+            _ => tracee.rewind(),
+        };
     }
+}
+
+/// Changes the `struct signalfd_siginfo` at this address. To read again could block.
+fn make_it_a_continuation(parent: &Process, record: u64) -> io::Result<()> {
+    const CODE: u64 = 8;
+    const STATUS: u64 = 40;
+    let memory = File::options().write(true).open(parent.path("mem"))?;
+    memory.write_all_at(&libc::CLD_CONTINUED.to_ne_bytes(), record + CODE)?;
+    memory.write_all_at(&libc::SIGCONT.to_ne_bytes(), record + STATUS)
 }
 
 /// Whether the stop is a gate's, or is over. `child` is the pid in the parent's namespace.

@@ -86,7 +86,7 @@ pub fn main(state: &Path) -> Result<()> {
             telling.publish_gates();
         }
     });
-    let drain = loop {
+    loop {
         mcpward_os::sys::release_memory();
         let Ok(Packet { message, bytes, mut descriptors }) = receiver.receive() else {
             worker.hub.events.gap(
@@ -95,11 +95,10 @@ pub fn main(state: &Path) -> Result<()> {
                     .into(),
                 1,
             );
-            break if worker.is_daemon { ipc::RESTART_DRAIN } else { Duration::ZERO };
+            break;
         };
         match message {
-            ToWorker::Stop(drain) => break drain,
-            ToWorker::Start(_) => break Duration::ZERO,
+            ToWorker::Stop | ToWorker::Start(_) => break,
             ToWorker::Client(caller) => http::announce(&worker.web, caller),
             ToWorker::Gated { serial } => {
                 let mut gated = lock(&worker.gated.0);
@@ -175,9 +174,9 @@ pub fn main(state: &Path) -> Result<()> {
                 worker.hub.events.gap(cause, description, count)
             }
         }
-    };
+    }
     drop(entered);
-    stop::finish(&worker, &runtime, receiver, &mut recording.1, drain);
+    stop::finish(&worker, &runtime, receiver, &mut recording.1);
     runtime.shutdown_background();
     Ok(())
 }

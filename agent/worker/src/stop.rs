@@ -11,18 +11,18 @@ use tokio::runtime::Runtime;
 
 use crate::{Worker, fleet::Following};
 
+/// How long relayed connections get to end. A model can stream that long.
+const DRAIN: Duration = Duration::from_secs(600);
 /// Idle connections close within this time.
 const IDLE_CLOSE: Duration = Duration::from_millis(200);
 /// How long the supervisor is kept waiting for the events so far to be written.
 const FLUSH: Duration = Duration::from_secs(3);
 
-/// `drain` is how long relayed connections get to end.
 pub fn finish(
     worker: &Arc<Worker>,
     runtime: &Runtime,
     mut receiver: Receiver<ToWorker>,
     fleet: &mut Option<Following>,
-    drain: Duration,
 ) {
     // A connection that has just arrived still needs its certificate.
     let own = worker.clone();
@@ -36,7 +36,7 @@ pub fn finish(
     });
     worker.taps.stop();
     runtime.block_on(worker.hub.stop());
-    if !drain.is_zero() && !runtime.block_on(worker.web.drain(IDLE_CLOSE)) {
+    if worker.is_daemon && !runtime.block_on(worker.web.drain(IDLE_CLOSE)) {
         worker.web.supersede();
         let start = Instant::now();
         while !worker.hub.events.is_settled() && start.elapsed() < FLUSH {
@@ -45,12 +45,12 @@ pub fn finish(
         drop(fleet.take());
         tracing::info!(
             "the connections that are still open get {} to end",
-            humantime::format_duration(drain)
+            humantime::format_duration(DRAIN)
         );
         // Whoever reads the agent's log should not have to wait for them. Stdout is the null device.
         let _ = rustix::stdio::dup2_stderr(std::io::stdout());
         worker.supervisor.tell(&ToSupervisor::Draining);
-        runtime.block_on(worker.web.drain(drain));
+        runtime.block_on(worker.web.drain(DRAIN));
     }
     runtime.block_on(worker.web.close());
 }

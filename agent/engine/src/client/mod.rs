@@ -114,7 +114,8 @@ impl ClientProfile {
         crate::identity::short_digest(&serde_json::json!([
             self.uid,
             self.program.file,
-            self.program.version
+            self.program.version,
+            self.program.runtime
         ]))
     }
 }

@@ -89,6 +89,7 @@ pub fn list(source: &Source, json: bool) -> Result<()> {
             .entry((
                 program.name(),
                 program.version().map(String::from),
+                program.runtime as u8,
                 client.coverage.reason.clone(),
             ))
             .or_default()

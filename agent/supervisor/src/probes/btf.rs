@@ -34,6 +34,7 @@ pub fn offsets(btf: &[u8]) -> Result<Offsets> {
         task_ptrace: at("task_struct", "ptrace")?,
         task_nsproxy: at("task_struct", "nsproxy")?,
         nsproxy_mnt_ns: at("nsproxy", "mnt_ns")?,
+        mnt_ns_event: at("mnt_namespace", "event")?,
         files_fdt: at("files_struct", "fdt")?,
         files_fd_array: at("files_struct", "fd_array")?,
         fdtable_fd: at("fdtable", "fd")?,

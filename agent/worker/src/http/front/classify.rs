@@ -23,7 +23,11 @@ pub enum Next {
     Plain {
         head: usize,
         length: Option<u64>,
+        /// Its response may show it to be the GET of legacy SSE.
+        is_watched: bool,
     },
+    /// Such a response has begun.
+    Events(super::legacy::Opening),
     /// It is MCP, or could turn out to be.
     Judged,
     Tunnel {
@@ -62,7 +66,7 @@ pub fn opens_like_http(bytes: &[u8]) -> bool {
 
 fn first_size(next: &Next) -> Option<usize> {
     match *next {
-        Next::Plain { head, length } => head.checked_add(usize::try_from(length?).ok()?),
+        Next::Plain { head, length, .. } => head.checked_add(usize::try_from(length?).ok()?),
         _ => None,
     }
 }
@@ -150,7 +154,7 @@ fn request_kind(
         [(_, value)] if value == "chunked" => None,
         _ => return None,
     };
-    let plain = Next::Plain { head, length };
+    let plain = Next::Plain { head, length, is_watched: false };
     let is_known = || conduit.web.conversations.knows(conduit, &conduit.locate(&uri, &headers));
     let Some(length) = length else {
         return match httparse::parse_chunk_size(body).ok()? {
@@ -168,10 +172,13 @@ fn request_kind(
         let (method, is_client) = (request.method?.parse().ok()?, conduit.client.is_some());
         let is_a_socket = websocket::is_upgrade(&method, &headers)
             && (is_client || websocket::declares_mcp(&headers) || is_known());
-        // Only its response tells legacy SSE from any other event stream.
-        let may_be_legacy = web::may_open_legacy(&method, &headers)
-            && (is_client || uri.path().trim_end_matches('/').ends_with("/sse"));
-        (!(is_a_socket || may_be_legacy || web::accepts_events(&headers))).then_some(plain)
+        let is_watched = web::may_open_legacy(&method, &headers);
+        // If it is denied, the server is not to get it.
+        let is_a_server =
+            || is_client && (is_known() || conduit.is_configured(&conduit.locate(&uri, &headers)));
+        let is_judged =
+            is_a_socket || web::accepts_events(&headers) || (is_watched && is_a_server());
+        (!is_judged).then_some(Next::Plain { head, length: Some(0), is_watched })
     } else if !web::may_be_mcp(&headers, body, is_known()) {
         hosted::servers(body).is_empty().then_some(plain)
     } else if (body.len() as u64) < length {

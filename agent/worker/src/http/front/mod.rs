@@ -1,10 +1,12 @@
 //! Copies a connection byte for byte until it carries something that has to be judged.
 
 mod classify;
+mod legacy;
 
 use std::{io, pin::pin, time::Duration};
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
+use mcpward_os::lock;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 
 use self::classify::{Next, classify, opens_like_http};
@@ -50,6 +52,11 @@ pub async fn serve(
         match next {
             None => return Ok(()),
             Some(Next::Judged) => break,
+            Some(Next::Events(legacy::Opening { request, response })) => {
+                server = server.map(|server| legacy::Answering::stream(response, server));
+                (buffer, is_used) = (BytesMut::from_iter(request.iter().chain(&buffer[..])), false);
+                break;
+            }
             Some(Next::Tls) => {
                 conduit.pool.keep(server.take().map(Ok));
                 let Some((own, opened)) = Box::pin(tls::open(conduit, client, buffer)).await?
@@ -151,7 +158,8 @@ async fn relay(
 ) -> io::Result<Option<Next>> {
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
         (split(client), split(server));
-    let mut responses = pin!(copy(&mut from_server, &mut to_client));
+    let watched = legacy::Watched::default();
+    let mut responses = pin!(legacy::copy_responses(&mut from_server, &mut to_client, &watched));
     let mut requests = pin!(async {
         loop {
             let next = await_next(conduit, &mut from_client, buffer).await?;
@@ -159,8 +167,9 @@ async fn relay(
                 conduit.release_stderr();
             }
             match next {
-                Some(Next::Plain { head, length }) => {
+                Some(Next::Plain { head, length, is_watched }) => {
                     *is_used = true;
+                    *lock(&watched) = is_watched.then(|| Bytes::copy_from_slice(&buffer[..head]));
                     let mut body = Body { from: &mut from_client, to: &mut to_server, buffer };
                     body.pass((head as u64).saturating_add(length.unwrap_or(0))).await?;
                     if length.is_none() {
@@ -186,13 +195,13 @@ async fn relay(
     tokio::select! {
         next = &mut requests => match next {
             // The server may have answered before it stopped reading.
-            Ok(None) => responses.await.map(|()| None),
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => responses.await.map(|()| None),
+            Ok(None) => Ok(responses.await?.map(Next::Events)),
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(responses.await?.map(Next::Events)),
             next => next,
         },
-        ended = &mut responses => {
-            ended?;
-            requests.await.map(|_| None)
+        ended = &mut responses => match ended? {
+            Some(opening) => Ok(Some(Next::Events(opening))),
+            None => requests.await.map(|_| None),
         }
     }
 }

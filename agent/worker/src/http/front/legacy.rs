@@ -1,0 +1,123 @@
+//! A GET that asks for no type may open legacy SSE, which only its response shows. So it passes as it is,
+//! and if events come back, hyper takes over as though it had sent that request itself.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::Mutex,
+    task::{Context, Poll, Waker},
+};
+
+use bytes::{Bytes, BytesMut};
+use mcpward_os::lock;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+
+use crate::http::{
+    MAX_HEAD_BYTES, MAX_HEADERS,
+    streams::{READ_BYTES, Rewound, Stream},
+};
+
+/// Such a GET, from when it is sent until its response begins.
+pub type Watched = Mutex<Option<Bytes>>;
+
+pub struct Opening {
+    pub request: Bytes,
+    /// As much of it as has come. The client has had none of it.
+    pub response: BytesMut,
+}
+
+/// Copies to the end of the stream and passes that end on, or stops where a watched GET gets events.
+pub async fn copy_responses(
+    from: &mut (impl AsyncRead + Unpin),
+    to: &mut (impl AsyncWrite + Unpin),
+    watched: &Watched,
+) -> io::Result<Option<Opening>> {
+    let mut buffer = BytesMut::with_capacity(READ_BYTES);
+    while from.read_buf(&mut buffer).await? > 0 {
+        if lock(watched).is_some() {
+            let Some(has_events) = has_events(&buffer) else { continue };
+            if let Some(request) = lock(watched).take().filter(|_| has_events) {
+                return Ok(Some(Opening { request, response: buffer }));
+            }
+        }
+        to.write_all(&buffer).await?;
+        to.flush().await?;
+        buffer.clear();
+    }
+    to.write_all(&buffer).await?;
+    to.shutdown().await.map(|()| None)
+}
+
+/// `None` until the response's head is whole.
+fn has_events(start: &[u8]) -> Option<bool> {
+    let mut fields = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut response = httparse::Response::new(&mut fields);
+    let says_so = |field: &httparse::Header| {
+        field.name.eq_ignore_ascii_case("content-type")
+            && memchr::memmem::find(&field.value.to_ascii_lowercase(), b"text/event-stream")
+                .is_some()
+    };
+    match response.parse(start) {
+        Ok(httparse::Status::Partial) if start.len() < MAX_HEAD_BYTES => None,
+        Ok(httparse::Status::Complete(_)) => Some(response.headers.iter().any(says_so)),
+        _ => Some(false),
+    }
+}
+
+/// A connection to a server that has had its first request already, and has begun to answer.
+pub struct Answering {
+    stream: Stream,
+    /// What hyper has written of that request, until it is whole.
+    repeated: Option<Vec<u8>>,
+    reader: Option<Waker>,
+}
+
+impl Answering {
+    pub fn stream(response: BytesMut, server: Stream) -> Stream {
+        Box::new(Self {
+            stream: Rewound::stream(response, server),
+            repeated: Some(Vec::new()),
+            reader: None,
+        })
+    }
+}
+
+impl AsyncRead for Answering {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        if self.repeated.is_some() {
+            self.reader = Some(context.waker().clone());
+            return Poll::Pending;
+        }
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Answering {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let Some(repeated) = &mut self.repeated else {
+            return Pin::new(&mut self.stream).poll_write(context, bytes);
+        };
+        repeated.extend_from_slice(bytes);
+        if repeated.ends_with(b"\r\n\r\n") {
+            self.repeated = None;
+            self.reader.take().into_iter().for_each(Waker::wake);
+        }
+        Poll::Ready(Ok(bytes.len()))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
