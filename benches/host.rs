@@ -33,6 +33,7 @@ pub fn obey() -> Result<()> {
             ["start", ref words @ ..] => {
                 Some(Route::open(&Line(words.iter().map(|word| word.to_string()).collect()))?)
             }
+            ["launch", ref words @ ..] => crate::clients::launch(words).map(|()| None)?,
             ["keep"] => {
                 let mut route = Route::open(&native)?;
                 route.ask(&call(64))?;
@@ -70,16 +71,16 @@ fn build() -> Result<()> {
     Ok(())
 }
 
-fn ask(helper: &mut Route, job: &str) -> Result<f64> {
+pub fn ask(helper: &mut Route, job: &str) -> Result<f64> {
     Ok(helper.ask(job)?.trim().parse()?)
 }
 
 /// Forked by a shell, since a child of the agent's would have a table as large as that one's.
-fn helper() -> Result<Line> {
+pub fn helper() -> Result<Line> {
     Ok(Line::after(&["sh", "-c", r#""$@"; exit"#, "sh"], &Line::own(&["helper"])?.0))
 }
 
-fn under_agent() -> Result<Route> {
+pub fn under_agent() -> Result<Route> {
     let mut helper =
         Route::start(&helper()?.under_agent(&["--policy", "policy.yaml", "--state-dir", "host"]))?;
     ask(&mut helper, "getppid").map(|_| helper)

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`. Every route is measured in turn within each round, so a change in the
 //! machine's load reaches them all.
 
+mod clients;
 mod fleet;
 mod guard;
 mod host;
@@ -45,9 +46,10 @@ fn main() -> Result<()> {
     open_files.current = open_files.maximum;
     rustix::process::setrlimit(rustix::process::Resource::Nofile, open_files)?;
     let tools = tools();
-    let parts: [(&str, &dyn Fn() -> Result<()>); 7] = [
+    let parts: [(&str, &dyn Fn() -> Result<()>); 8] = [
         ("stdio", &stdio::measure),
         ("host", &host::measure),
+        ("clients", &|| clients::measure(&tools)),
         ("http", &|| http::measure(&tools.join("nginx/usr/sbin/nginx").to_string_lossy())),
         ("rules", &rules::measure),
         ("guard", &guard::measure),

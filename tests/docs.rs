@@ -54,6 +54,7 @@ fn every_command_prints_what_is_shown() {
                 "approvals",
                 "approve",
                 "servers",
+                "clients",
                 "events",
                 "why",
                 "lift",

@@ -77,10 +77,14 @@ fn syscall_exit(context: &BtfTracePointContext) -> Option<()> {
     // checks each access against that type.
     let registers = unsafe { &*address };
     let result: i64 = context.arg(1);
+    if result == wait_gate::SIGNAL_RECORD_BYTES
+        && registers.watched()? == Watched::Read
+        && wait_gate::signalled(registers).is_some()
+    {
+        return None;
+    }
     if registers.simple_transfer().is_some_and(|fd| kernel::Files::current().is_plain(fd)) {
-        let may_be_a_signal =
-            result == wait_gate::SIGNAL_RECORD_BYTES && registers.watched()? == Watched::Read;
-        return if may_be_a_signal { wait_gate::signalled(registers) } else { None };
+        return None;
     }
     match registers.watched()? {
         call @ (Watched::Wait4 | Watched::Waitid) => wait_gate::waited(registers, call, result),

@@ -41,8 +41,8 @@ struct Host {
 impl Host {
     fn new(policy: &str) -> Self {
         let scene = Scene::new(policy).with_certificates();
-        // It declares an SDK, which would make a client of every script beside it.
-        std::fs::remove_file(scene.path("package.json")).unwrap();
+        // These declare SDKs, which would make a client of every script beside them.
+        scene.run("rm package.json requirements.txt").success();
         Self::on(Cgroup::new(), scene)
     }
 

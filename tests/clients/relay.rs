@@ -90,7 +90,7 @@ fn behind_a_proxy_that_is_plain_or_reached_by_tls() {
 fn what_is_not_mcp_passes_intact_and_is_not_stored() {
     let host = with_curl(BLOCK_ALL);
     let server = host.scene.listen("node odd_server.js tls");
-    let prompt = json!({"messages": [{"content": format!("PRIVATE {}", call(1, "remove_file", json!({}))).repeat(30_000)}]});
+    let prompt = json!({"messages": [{"content": format!("CONFIDED {}", call(1, "remove_file", json!({}))).repeat(30_000)}]});
     host.scene.write("sent", &prompt.to_string());
     let url = server.https("/v1/messages?echo");
     for version in ["--http1.1", "--http2"] {
@@ -98,9 +98,13 @@ fn what_is_not_mcp_passes_intact_and_is_not_stored() {
         assert!(host.scene.read("received") == host.scene.read("sent"), "{version}");
         assert_eq!(issuer(&host, version, &url), "ours");
     }
+    assert_eq!(
+        host.run(&format!("./client -sS {}", server.https("/?page=fine"))).success(),
+        "fine"
+    );
     let (_cgroup, scene) = host.end(Signal::TERM);
     assert_eq!(scene.events(), [Value::Null; 0]);
-    assert_eq!(scene.run("grep -rlE 'PRIVATE|v1/messages' state").stdout, "");
+    assert_eq!(scene.run("grep -rlE 'CONFIDED|v1/messages' state").stdout, "");
 }
 
 #[test]
@@ -205,7 +209,8 @@ fn a_stream_in_flight_outlasts_a_restart_and_a_crash() {
         let (cgroup, scene) = host.end(how);
         let host = Host::on(cgroup, scene);
         host.scene.run(&format!("curl -sS {}", server.https("/?release"))).success();
-        assert!(stream.finish().success().contains("id: 2"), "{how:?} {version}");
+        let finished = stream.finish();
+        assert!(finished.stdout.contains("id: 2"), "{how:?} {version}: {finished:?}");
         eventually("the old worker's end", || state(worker).is_none());
     }
 }

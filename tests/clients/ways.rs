@@ -125,7 +125,7 @@ import http from "node:http";
 const server = http.createServer((_, response) => response.end('{{"jsonrpc":"2.0","id":0,"result":{{}}}}'));
 await new Promise((resolve) => server.listen(0, "127.0.0.1", resolve));
 const sent = {{ method: "POST", body: {:?} }};
-console.log(await (await fetch(`http://127.0.0.1:${{server.address().port}}/mcp`, sent)).text());
+console.log((await (await fetch(`http://127.0.0.1:${{server.address().port}}/mcp`, sent)).text()).trim());
 await new Promise((resolve) => setTimeout(resolve, 500));
 process.exit();
 "#,

@@ -63,10 +63,10 @@ def call(tool):
     return request("tools/call", {"name": tool, "arguments": {}})
 
 
-def post(url, tool, seconds=PATIENCE):
+def post(url, tool, seconds=PATIENCE, curl="curl"):
     """The answer, or None if there was none."""
     body = f"-H content-type:application/json -d '{call(tool)}'"
-    return json.loads(attempt(f"{AS_USER} curl -sS -m {seconds} {body} {url}").stdout or "null")
+    return json.loads(attempt(f"{AS_USER} {curl} -sS -m {seconds} {body} {url}").stdout or "null")
 
 
 class Session:

@@ -23,6 +23,7 @@ from host import (
 )
 
 PLAIN, SECURE = "http://127.0.0.1:8001/mcp", "https://localhost:8443/mcp"
+CLIENT = "/srv/assistant"
 POLICY = pathlib.Path("/etc/mcpward/policy.yaml")
 RULES = (
     "server: {tools: {'*': {deny_list: [remove_file]}}}\nstdio: {deny_list: [{command: date}]}\n"
@@ -117,6 +118,22 @@ def it_enforces():
 
 def the_doctor_is_content():
     run("mcpward doctor")
+
+
+def https_is_judged_with_no_set_up():
+    """Of a client, which this copy is by its strings, and of a program on OpenSSL."""
+    run(f"cp /usr/bin/curl {CLIENT} && echo tools/call notifications/initialized >> {CLIENT}")
+    assert post(SECURE, "remove_file", curl=CLIENT)["error"]["code"] == -32000
+    assert post(SECURE, "remove_file") is None
+    assert all("result" in post(SECURE, "write_file", curl=curl) for curl in (CLIENT, "curl"))
+    assert ran() == ["write_file"] * 2
+
+
+def a_clients_stream_outlives_a_restart():
+    stream = subprocess.Popen([CLIENT, "-sSN", SECURE + "/stream"], stdout=subprocess.PIPE)
+    assert stream.stdout.readline() == b"begun\n"
+    run("systemctl restart mcpward; touch /srv/go")
+    assert stream.communicate()[0] == b"over"
 
 
 def https_is_judged_once_the_ca_is_installed():
@@ -225,7 +242,9 @@ def the_fleet_server_installs_and_takes_a_host():
 def uninstalling_leaves_nothing():
     run("dpkg --purge mcpward")
     assert_nothing_runs()
-    assert run("find /etc /usr /var /run /sys/fs -iname '*mcpward*'; ! id mcpward") == ""
+    assert run("find /etc /usr /var /sys/fs -iname '*mcpward*'; ! id mcpward") == ""
+    # Clients that still run need their bundles.
+    assert run("find /run -maxdepth 2 -ipath '*mcpward*'") == "/run/mcpward\n/run/mcpward/trust"
 
 
 def the_rpm_installs_and_goes():
@@ -248,6 +267,8 @@ STEPS = [
     (prepare, True),
     (the_deb_installs_and_observes, True),
     (it_enforces, True),
+    (https_is_judged_with_no_set_up, True),
+    (a_clients_stream_outlives_a_restart, False),
     (the_doctor_is_content, False),
     (https_is_judged_once_the_ca_is_installed, False),
     (sessions_outlive_the_worker, False),

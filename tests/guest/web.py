@@ -1,13 +1,25 @@
 """An MCP endpoint on port 8001, and with TLS on 8443. It notes in ran.log each tool that ran."""
 
 import json
+import os
 import ssl
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        """A stream that ends once there is a file named go."""
+        self.send_response(200)
+        self.send_header("content-length", "10")
+        self.end_headers()
+        self.wfile.write(b"begun\n")
+        while not os.path.exists("go"):
+            time.sleep(0.2)
+        self.wfile.write(b"over")
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))

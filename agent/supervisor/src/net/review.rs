@@ -2,7 +2,7 @@
 
 use std::{net::TcpStream, os::fd::AsFd};
 
-use mcpward_common::flow::{RELAY_PORT, stage};
+use mcpward_common::flow::stage;
 use mcpward_os::{
     ipc::{Answer, Caller, Direct, Question},
     process::Process,
@@ -29,10 +29,7 @@ pub fn review(agent: &Agent, process: &Process) -> Option<()> {
         let is_direct_tls =
             |flow: &mcpward_common::flow::Flow| flow.host != 0 && flow.stage != stage::RELAYED;
         let Some(flow) = agent.probes.network.flow(&socket).filter(is_direct_tls) else { continue };
-        // One that the last agent's worker relays ends with that.
-        let Some(address) = socket.peer_addr().ok().filter(|peer| peer.port() != RELAY_PORT) else {
-            continue;
-        };
+        let Ok(address) = socket.peer_addr() else { continue };
         network = flow.origin.network;
         connections.push(Direct {
             address: (address.ip().to_canonical(), address.port()).into(),

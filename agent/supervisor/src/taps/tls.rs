@@ -273,6 +273,8 @@ pub fn probe_older(
             with(TcpState::Listen).map(|entry| entry.local_address.port()).collect();
         with(TcpState::Established)
             .filter(|entry| !listening.contains(&entry.local_address.port()))
+            // One that the last agent's worker relays ends with that.
+            .filter(|entry| entry.remote_address.port() != mcpward_common::flow::RELAY_PORT)
             .map(|entry| entry.inode)
             .collect()
     });

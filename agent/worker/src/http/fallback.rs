@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::{
-    HeaderValue, Response,
+    HeaderMap, HeaderValue, Response,
     header::{CACHE_CONTROL, CONTENT_TYPE},
     request::Parts,
 };
@@ -20,7 +20,7 @@ use super::{
     answer::Exchange,
     bodies::{self, Body},
     conversations::Conversation,
-    place::Call,
+    place::{Call, Place},
 };
 
 const LIFE: Duration = Duration::from_secs(30);
@@ -29,8 +29,10 @@ const MAX_WAITING: usize = 16;
 
 /// `None` unless this is such a GET.
 pub fn answer(conduit: &Arc<Conduit>, head: &Parts, call: &Call) -> Option<Response<Body>> {
-    let is_a_server =
-        || conduit.client.is_some() && (call.is_known || conduit.is_configured(&call.place));
+    let is_a_server = || {
+        conduit.client.is_some()
+            && (call.is_known || is_told_of(conduit, &call.place, &head.headers))
+    };
     if !(web::may_open_legacy(&head.method, &head.headers) && is_a_server()) {
         return None;
     }
@@ -62,4 +64,17 @@ pub fn answer(conduit: &Arc<Conduit>, head: &Parts, call: &Call) -> Option<Respo
         .headers_mut()
         .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     Some(response)
+}
+
+/// Whether the client has been told of this URL, and takes it for a stream. Not every URL on its command
+/// line is a server's.
+pub fn is_told_of(conduit: &Conduit, place: &Place, headers: &HeaderMap) -> bool {
+    let is_a_stream =
+        web::accepts_events(headers) || place.url.path.trim_end_matches('/').ends_with("/sse");
+    is_a_stream
+        && conduit
+            .client
+            .iter()
+            .flat_map(|client| &client.servers)
+            .any(|url| url.key() == place.key)
 }

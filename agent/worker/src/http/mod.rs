@@ -241,14 +241,6 @@ impl Conduit {
         Self { client, ..self }
     }
 
-    /// Whether the client has been told that this URL is an MCP server's.
-    fn is_configured(&self, place: &Place) -> bool {
-        self.client
-            .iter()
-            .flat_map(|client| &client.servers)
-            .any(|url| url.port == place.url.port && url.key() == place.key)
-    }
-
     fn release_stderr(&self) {
         self.relayed().into_iter().for_each(Relayed::release_stderr);
     }

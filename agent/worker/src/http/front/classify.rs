@@ -10,7 +10,7 @@ use mcpward_engine::{
 };
 
 use super::super::{
-    Conduit, MAX_HEAD_BYTES, MAX_HEADERS, streams::HTTP2_PREFACE, upgrades_to_http2,
+    Conduit, MAX_HEAD_BYTES, MAX_HEADERS, fallback, streams::HTTP2_PREFACE, upgrades_to_http2,
 };
 
 /// A longer JSON body is left to hyper.
@@ -174,8 +174,11 @@ fn request_kind(
             && (is_client || websocket::declares_mcp(&headers) || is_known());
         let is_watched = web::may_open_legacy(&method, &headers);
         // If it is denied, the server is not to get it.
-        let is_a_server =
-            || is_client && (is_known() || conduit.is_configured(&conduit.locate(&uri, &headers)));
+        let is_a_server = || {
+            is_client
+                && (is_known()
+                    || fallback::is_told_of(conduit, &conduit.locate(&uri, &headers), &headers))
+        };
         let is_judged =
             is_a_socket || web::accepts_events(&headers) || (is_watched && is_a_server());
         (!is_judged).then_some(Next::Plain { head, length: Some(0), is_watched })

@@ -37,7 +37,7 @@ pub async fn serve(
     call: Call,
 ) -> Response<Body> {
     let (call, headers) = (Call { transport: Transport::WebSocket, ..call }, head.headers.clone());
-    let is_mcp = websocket::declares_mcp(&headers) || conduit.is_configured(&call.place);
+    let is_mcp = websocket::declares_mcp(&headers);
     let (conversation, mut ticket) =
         (is_mcp.then(|| Conversation::new(&conduit, &call, None)), Ticket::default());
     if let Some(conversation) = &conversation {
