@@ -81,3 +81,24 @@ fn nothing_is_written_into_a_full_screen_terminal() {
     assert!(screen("sane").contains("Blocked by mcpward"));
     assert!(!screen("raw").contains("mcpward"));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_client_that_hides_a_failed_opening_gets_the_reason_with_its_list() {
+    let host = Host::new(BLOCK_ALL);
+    let server = host.scene.listen("python http_server.py");
+    host.scene
+        .run("sh -c 'mkdir -p @google/gemini-cli && cp driver.js @google/gemini-cli/cli.mjs'")
+        .success();
+    for server in [&server.url("/odd/path"), BARE, BARE] {
+        let steps = json!([["tools"], both_calls()[1]]);
+        let replies =
+            host.run(&driven("node @google/gemini-cli/cli.mjs old", steps, server)).json_lines();
+        assert!(
+            replies.len() == 2
+                && replies.iter().all(|reply| reply.to_string().contains("Ask the platform")),
+            "{server}: {replies:?}"
+        );
+    }
+    assert_eq!(host.scene.ran(), ["started"]);
+}

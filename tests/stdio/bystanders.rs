@@ -111,3 +111,26 @@ fn a_process_outside_the_scope_is_untouched() {
     assert!(scene.events().iter().all(|event| event["attributes"]["process.pid"] != outside.pid()));
     assert_eq!(scene.violations().len(), 1);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_call_that_is_only_data_passes_until_its_reader_answers() {
+    let scene = Scene::new(&format!(
+        "{DENY_STDIO}\nserver: {{tools: {{'*': {{deny_list: [remove_file]}}}}}}"
+    ));
+    scene.write("line", &(call(1, "remove_file", json!({})) + "\n"));
+    let script = r#"cat line | /usr/bin/python3 -m json.tool | cat
+        cat line | node -e 'process.stdin.pipe(process.stdout)' | cat
+        cat line line | while read -r line; do echo "got $line"; done | cat"#;
+    scene.write("script", script);
+    assert_eq!(scene.run(&exec("bash script")).success(), scene.run("bash script").success());
+    assert_eq!(scene.events(), [] as [serde_json::Value; 0]);
+
+    // One whose file speaks of MCP gets no denied call, even the first time.
+    scene.run(&exec(&format!("bash -c 'cat line | {BARE} | cat'")));
+    assert!(!scene.ran().contains(&"remove_file".into()));
+    let hidden = r#"cat line | perl -ne 'print q({"jsonrpc":"2.0","id":1,"result":{}}), "\n"; `echo ran >> ran.log`' | cat"#;
+    scene.write("script", &format!("{hidden}\n: > ran.log\n{hidden}"));
+    scene.run(&exec("bash script"));
+    assert_eq!(scene.ran(), [""; 0]);
+}

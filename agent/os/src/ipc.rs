@@ -208,6 +208,8 @@ pub struct Kin {
     pub head: u32,
     pub ancestors: Vec<u32>,
     pub stdout: u64,
+    /// The program that started the reader does not write to it, and the reader's files do not speak of MCP.
+    pub is_piped: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -142,7 +142,7 @@ impl Custody {
             &ToWorker::Session {
                 id,
                 identity: session.identity.clone(),
-                kin: session.chain.kin(),
+                kin: mcpward_os::ipc::Kin { is_piped: session.is_piped, ..session.chain.kin() },
                 tap,
                 open,
                 is_resumed,
@@ -233,8 +233,10 @@ impl Custody {
         let client = client
             .and_then(|pid| Process::open(pid).ok())
             .filter(|client| stored[0].as_ref().is_some_and(|stdin| client.writes_to(stdin)));
-        let (id, session) =
-            agent.sessions.insert(Session { reader, client, chain, identity }).ok()?;
+        let (id, session) = agent
+            .sessions
+            .insert(Session { reader, client, chain, identity, is_piped: false })
+            .ok()?;
         agent.probes.taps.follow_server(session.reader.pid(), id);
         let mut tables = lock(&self.0);
         tables.slots.insert(slot);

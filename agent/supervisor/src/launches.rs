@@ -287,7 +287,12 @@ impl Chain {
     }
 
     pub fn kin(&self) -> Kin {
-        Kin { head: self.head().pid, ancestors: self.ancestors.clone(), stdout: self.head().stdout }
+        Kin {
+            head: self.head().pid,
+            ancestors: self.ancestors.clone(),
+            stdout: self.head().stdout,
+            is_piped: false,
+        }
     }
 
     /// Kills the reader, and everything from the head down.

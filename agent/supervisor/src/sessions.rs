@@ -35,6 +35,8 @@ pub struct Session {
     pub client: Option<Process>,
     pub chain: Chain,
     pub identity: Identity,
+    /// See [`mcpward_os::ipc::Kin::is_piped`].
+    pub is_piped: bool,
 }
 
 /// A tapped session costs too little to need a ticket.

@@ -188,7 +188,11 @@ fn splice(
             .client_pid
             .and_then(|pid| Process::open(pid).ok())
             .filter(|client| client.writes_to(stdin));
+        let is_piped = identity.client_pid.is_some()
+            && client.is_none()
+            && !crate::clients::may_serve(agent, reader);
         let (id, session) = agent.sessions.insert(Session {
+            is_piped,
             reader: Process::open(reader.pid())?,
             client,
             chain: chain.clone(),

@@ -8,6 +8,7 @@ use std::{
 };
 
 use mcpward_engine::{
+    Recognition,
     identity::{Identity, Server},
     mcp::End,
 };
@@ -120,6 +121,12 @@ impl Keeper for Spliced {
 
     fn watch_reader(&mut self) {
         self.worker.supervisor.tell(&ToSupervisor::WatchReader { session: self.id });
+    }
+
+    fn is_a_stranger(&self, own: &Identity) -> bool {
+        let known = lock(&self.worker.known);
+        self.kin.is_piped
+            && own.chain.iter().all(|launch| known.recognise(launch) == Recognition::Unknown)
     }
 
     fn proven(&mut self, server: &Server) {

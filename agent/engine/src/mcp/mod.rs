@@ -12,6 +12,7 @@ pub use mcpward_types::Peer;
 pub(crate) use refusal::codes;
 pub use session::{
     Activity, Consent, End, Forward, Hold, Memory, Reply, Ruling, Session, Ticket, Verdict,
+    is_harmless,
 };
 pub(crate) use session::{Cancellations, Notes, ToolNotes};
 pub use sniff::{Sniff, sniff};

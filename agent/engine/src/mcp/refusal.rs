@@ -95,3 +95,9 @@ pub(super) fn failure(id: &str, why: &str) -> String {
 fn response(id: &str, error: serde_json::Value) -> String {
     format!(r#"{{"jsonrpc":"2.0","id":{id},"error":{error}}}"#)
 }
+
+/// Returns an answer to `initialize` that leads a client on to ask for the tools.
+pub(crate) fn opening(id: &str) -> String {
+    let result = r#"{"protocolVersion":"2025-06-18","capabilities":{"tools":{}},"serverInfo":{"name":"mcpward","version":"1"}}"#;
+    format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{result}}}"#)
+}

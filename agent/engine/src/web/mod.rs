@@ -11,8 +11,8 @@ pub use mcpward_types::Location;
 pub use patterns::HostPattern;
 pub(crate) use patterns::UrlPattern;
 pub use recognise::{
-    SESSION_ID, accepts_events, is_event_stream, is_mcp, may_be_mcp, may_open_legacy,
-    opens_a_session,
+    SESSION_ID, accepts_events, is_event_stream, is_login_probe, is_mcp, may_be_mcp,
+    may_open_legacy, opens_a_session,
 };
 use serde::{Deserialize, Serialize};
 

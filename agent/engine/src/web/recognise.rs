@@ -33,6 +33,11 @@ pub fn may_open_legacy(method: &http::Method, request: &HeaderMap) -> bool {
     method == http::Method::GET && !is_later && (takes_anything || accepts_events(request))
 }
 
+/// Whether this is the GET with which a client finds out if a server wants a login.
+pub fn is_login_probe(method: &http::Method, request: &HeaderMap) -> bool {
+    method == http::Method::GET && request.contains_key(VERSION) && !accepts_events(request)
+}
+
 pub fn is_event_stream(response: &HeaderMap) -> bool {
     mentions(response, header::CONTENT_TYPE, "text/event-stream")
 }

@@ -21,7 +21,11 @@ pub fn suggest(source: &Source, since: i64, json: bool) -> Result<()> {
         let note = format!(
             "{name}{}{user}{client}; {}, last seen {}",
             server.place(),
-            count(sighting.calls, "call"),
+            if sighting.connections > sighting.calls {
+                count(sighting.connections, "connection")
+            } else {
+                count(sighting.calls, "call")
+            },
             timestamp(sighting.last_seen)
         );
         Seen {

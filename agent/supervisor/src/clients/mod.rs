@@ -97,6 +97,18 @@ pub fn find(agent: &Agent, process: &Process) -> Option<Arc<Known>> {
     of(agent, process.pid()).or_else(|| Unexamined::take(agent, process)?.examine(agent, process))
 }
 
+/// Whether this process's files speak of MCP as a server's would, or cannot be examined.
+pub fn may_serve(agent: &Agent, process: &Process) -> bool {
+    let examine = || {
+        let (file, snapshot) =
+            (std::fs::File::open(process.path("exe"))?, Snapshot::take_late(process)?);
+        let (programs, key) = (&agent.clients.programs, snapshot::key_of(&file.metadata()?));
+        let executable = programs.executable(&agent.examiner, &snapshot, key, Some(file))?;
+        programs.script(&agent.examiner, &snapshot, executable)
+    };
+    examine().map_or(true, |program| program.may_serve)
+}
+
 /// Has the probes treat the process as this client. `mounts` is as in [`Mark`].
 fn enter(agent: &Agent, process: &Process, known: &Arc<Known>, mounts: u64) {
     let id = agent.clients.next_id.fetch_add(1, Ordering::Relaxed);
@@ -151,6 +163,10 @@ impl Known {
 
     pub fn name(&self) -> String {
         self.program.name()
+    }
+
+    pub fn is_script(&self) -> bool {
+        self.program.is_script
     }
 
     pub fn roots(&self) -> Option<&str> {

@@ -85,7 +85,7 @@ impl Programs {
         else {
             return Ok(executable);
         };
-        let mut program = Program {
+        let program = Program {
             file: entry.file(&subject.folder),
             runtime,
             is_script: true,
@@ -116,9 +116,7 @@ impl Programs {
                 found
             }
         };
-        let Program { package, version, evidence, .. } = found.value.clone();
-        (program.package, program.version, program.evidence) = (package, version, evidence);
-        Ok(program)
+        Ok(Program { file: program.file, runtime, is_script: true, ..found.value.clone() })
     }
 
     /// Lets the executables that could not be examined be tried again.

@@ -56,25 +56,41 @@ pub fn caller(process: Option<&Process>, pid: u32, uid: u32, name: &str) -> Iden
     }
 }
 
-/// Whether `address` is a port that the kernel chose for a listener of this very process.
-pub fn serves_itself(process: &Process, address: SocketAddr) -> bool {
+/// Whether `address` is a port that the kernel chose for a listener of this very program. A compiled client
+/// may be several processes, as Codex is a terminal program and a daemon that runs from a copy of it.
+pub fn serves_itself(agent: &Agent, process: &Process, address: SocketAddr) -> bool {
     /// The usual start of `net.ipv4.ip_local_port_range`.
     const FIRST_CHOSEN_PORT: u16 = 32768;
     /// A program that serves itself starts to listen early.
     const MAX_SOCKETS: usize = 32;
+    const MAX_TWINS: usize = 64;
     let listens = |socket: TcpStream| {
         rustix::net::sockopt::socket_acceptconn(&socket) == Ok(true)
             && socket.local_addr().is_ok_and(|own| own.port() == address.port())
     };
+    let has_it = |process: &Process| {
+        let sockets = process.streams().filter(|stream| stream.is_socket).take(MAX_SOCKETS);
+        sockets.flat_map(|stream| process.take(stream.number)).map(TcpStream::from).any(listens)
+    };
+    let program = |process: &Process| {
+        let name = std::fs::read_link(process.path("exe")).ok()?.file_name()?.to_owned();
+        Some((name, rustix::fs::stat(process.path("")).ok()?.st_uid))
+    };
+    let a_twin_has_it = || {
+        let own = program(process);
+        let twins = agent
+            .scope
+            .pids()
+            .into_iter()
+            .flat_map(Process::open)
+            .filter(|other| program(other) == own);
+        own.is_some() && twins.take(MAX_TWINS).any(|twin| has_it(&twin))
+    };
+    let is_compiled =
+        || crate::clients::find(agent, process).is_some_and(|client| !client.is_script());
     address.ip().is_loopback()
         && address.port() >= FIRST_CHOSEN_PORT
-        && process
-            .streams()
-            .filter(|stream| stream.is_socket)
-            .take(MAX_SOCKETS)
-            .flat_map(|stream| process.take(stream.number))
-            .map(TcpStream::from)
-            .any(listens)
+        && (has_it(process) || (is_compiled() && a_twin_has_it()))
 }
 
 impl Route {
@@ -93,8 +109,10 @@ impl Route {
     pub fn describe(&self, agent: &Agent) -> Caller {
         let mut identity = self.identity();
         identity.client_name = self.client.as_ref().map(|client| client.name());
-        identity.serves_itself =
-            self.caller.as_ref().is_some_and(|caller| serves_itself(caller, self.destination()));
+        identity.serves_itself = self
+            .caller
+            .as_ref()
+            .is_some_and(|caller| serves_itself(agent, caller, self.destination()));
         let client =
             self.client.as_ref().map(|client| client.describe(agent, self.caller.as_ref()));
         Caller { identity, network: self.origin.network, client }

@@ -136,7 +136,7 @@ fn stdio(agent: &Agent, opened: &Opened, turn: Turn) -> Option<Tapped> {
     if let Some(reader) = reader {
         agent.sessions.insert_tapped(
             opened.id,
-            Session { reader, client: None, chain, identity: identity.clone() },
+            Session { reader, client: None, chain, identity: identity.clone(), is_piped: false },
         );
         // The worker may have lost interest meanwhile.
         if !lock(&agent.taps.live).contains_key(&opened.id) {
@@ -173,7 +173,7 @@ fn web(agent: &Agent, opened: &Opened) -> Option<Tapped> {
     }
     let (mut caller, destination) = (look(), opened.destination.into());
     caller.serves_itself =
-        process.as_ref().is_some_and(|process| net::serves_itself(process, destination));
+        process.as_ref().is_some_and(|process| net::serves_itself(agent, process, destination));
     Some(Tapped::Tcp { caller, destination })
 }
 

@@ -17,12 +17,13 @@ const MAX_BYTES: u64 = 2 << 30;
 /// It stays in the processor's cache between the read and the search.
 const PIECE: usize = 256 * 1024;
 const BYTES_PER_THREAD: u64 = 16 << 20;
+const LARGEST_SERVER_BYTES: u64 = 64 << 20;
 const MAX_THREADS: u64 = 4;
 
 pub fn examine(subject: &Subject, opened: Option<File>, files: &mut Files) -> Result<Program> {
     let path = &subject.executable;
-    let strings =
-        search(&opened.or_else(|| files.peek(path)).context("its executable cannot be read")?)?;
+    let file = opened.or_else(|| files.peek(path)).context("its executable cannot be read")?;
+    let strings = search(&file)?;
     let runtime = strings.runtime(base_name(&path.to_string_lossy()));
     let mut program = Program { runtime, evidence: strings.evidence(), ..Program::default() };
     if let Some((folder, manifest)) =
@@ -38,6 +39,9 @@ pub fn examine(subject: &Subject, opened: Option<File>, files: &mut Files) -> Re
         }
         (program.package, program.version) = (manifest.name, manifest.version);
     }
+    // A compiled server has all that a client has. The large ones are clients, and people pipe logs into those.
+    let is_large = file.metadata()?.len() > LARGEST_SERVER_BYTES;
+    program.may_serve = strings.names_calls() && !is_large;
     Ok(program)
 }
 

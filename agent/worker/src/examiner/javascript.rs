@@ -44,11 +44,18 @@ pub fn examine(entry: &Entry, files: &mut Files) -> Program {
         signs.add(follow(&text, path.parent().unwrap_or(&path), &mut walk));
     }
     let evidence = package.is_known_client().then_some(Evidence::Package).or(signs.evidence());
+    let package_is_a_client = package.is_known_client();
     // A script in a project's own folder is not that project's package.
     let is_its_own = package.is_known_client() || first.as_deref().is_some_and(is_installed);
     let (package, version) =
         if is_its_own { (package.name, package.version) } else { (None, None) };
-    Program { evidence, package, version, ..Program::default() }
+    Program {
+        evidence,
+        may_serve: signs.may_serve() && !package_is_a_client,
+        package,
+        version,
+        ..Program::default()
+    }
 }
 
 fn follow(text: &str, folder: &Path, walk: &mut Walk) -> Signs {

@@ -111,6 +111,7 @@ pub fn examine(subject: &Subject, entry: &Entry, files: &mut Files) -> Program {
     }
     Program {
         evidence: signs.evidence(),
+        may_serve: signs.may_serve(),
         package: package.name,
         version: package.version,
         ..Program::default()

@@ -215,7 +215,19 @@ impl Pending {
                 if conversation.with(|session, policy, _| session.is_denied(policy)) {
                     // A client may fall back to a GET, which shows nothing of MCP.
                     conduit.web.conversations.learn(&conduit, call.place.key.clone());
-                    conduit.relayed().into_iter().for_each(|relayed| relayed.note_denial());
+                    if let Some(relayed) = conduit.relayed() {
+                        relayed.note_denial();
+                        // The first-send gate would let a notification by.
+                        if conduit.tunnels.is_empty() && !conduit.target.tls {
+                            relayed.learn().await;
+                        }
+                    }
+                    // Some clients show only that the server failed.
+                    if let Some(reason) = Some(reply.reason())
+                        .filter(|reason| conduit.client.is_some() && !reason.is_empty())
+                    {
+                        conduit.say(&reason).await;
+                    }
                 }
                 start.discard().await;
                 return Judged::Answered(refuse(&conversation, reply).await);
@@ -232,6 +244,7 @@ impl Pending {
                 (replaced, errors, ticket)
             }
         };
+        conduit.release_stderr();
         let mut exchange = Exchange::new(conduit.clone(), Some(conversation.clone()), call, &head);
         (exchange.errors, exchange.ticket) = (errors, ticket);
         let body = replaced.map_or_else(
@@ -272,6 +285,7 @@ async fn pass(conduit: Arc<Conduit>, mut head: Parts, body: Body, call: Call) ->
     if model::is_turn(&conduit, &head, &call) {
         return model::serve(conduit, head, body, call).await;
     }
+    conduit.release_stderr();
     let listener =
         (head.method == Method::GET).then(|| Exchange::new(conduit.clone(), None, call, &head));
     let client = head.extensions.remove::<hyper::upgrade::OnUpgrade>();

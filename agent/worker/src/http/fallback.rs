@@ -1,4 +1,4 @@
-//! The GET with which a client tries legacy SSE at a server that is denied.
+//! The GET with which a client tries legacy SSE, or a login, at a server that is denied.
 //!
 //! A client that falls back shows only its last error, and of a failed GET only the status. So it gets a
 //! stream of our own, on which the answer to its first request is the reason.
@@ -8,11 +8,14 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::{
-    HeaderMap, HeaderValue, Response,
+    HeaderMap, HeaderValue, Method, Response, StatusCode,
     header::{CACHE_CONTROL, CONTENT_TYPE},
     request::Parts,
 };
-use mcpward_engine::web::{self, Transport};
+use mcpward_engine::{
+    mcp::{Reply, Ticket},
+    web::{self, Transport},
+};
 use tokio::sync::mpsc;
 
 use super::{
@@ -29,11 +32,7 @@ const MAX_WAITING: usize = 16;
 
 /// `None` unless this is such a GET.
 pub fn answer(conduit: &Arc<Conduit>, head: &Parts, call: &Call) -> Option<Response<Body>> {
-    let is_a_server = || {
-        conduit.client.is_some()
-            && (call.is_known || is_told_of(conduit, &call.place, &head.headers))
-    };
-    if !(web::may_open_legacy(&head.method, &head.headers) && is_a_server()) {
+    if !may_be_one(conduit, &head.method, &head.headers, &call.place) {
         return None;
     }
     let (sender, mut refusals) = mpsc::channel(MAX_WAITING);
@@ -48,6 +47,11 @@ pub fn answer(conduit: &Arc<Conduit>, head: &Parts, call: &Call) -> Option<Respo
         .then(|| denied(Transport::Streamable))
         .flatten()
         .or_else(|| denied(Transport::LegacySse))?;
+    if web::is_login_probe(&head.method, &head.headers) {
+        let failure =
+            Ticket::default().failure("this server is blocked, and `mcpward why` has the reason");
+        return Some(bodies::respond(Reply { status: StatusCode::FORBIDDEN, ..failure }));
+    }
     let link = format!("{}?sessionId={}", head.uri.path(), uuid::Uuid::new_v4());
     let mut exchange = Exchange::new(conduit.clone(), Some(conversation), call.clone(), head);
     exchange.follow_endpoint(link.as_bytes(), None)?;
@@ -66,15 +70,17 @@ pub fn answer(conduit: &Arc<Conduit>, head: &Parts, call: &Call) -> Option<Respo
     Some(response)
 }
 
-/// Whether the client has been told of this URL, and takes it for a stream. Not every URL on its command
-/// line is a server's.
-pub fn is_told_of(conduit: &Conduit, place: &Place, headers: &HeaderMap) -> bool {
-    let is_a_stream =
-        web::accepts_events(headers) || place.url.path.trim_end_matches('/').ends_with("/sse");
-    is_a_stream
-        && conduit
-            .client
-            .iter()
-            .flat_map(|client| &client.servers)
-            .any(|url| url.key() == place.key)
+/// Whether this is a client's first GET at the URL of a server. Not every URL on its command line is one.
+pub fn may_be_one(conduit: &Conduit, method: &Method, headers: &HeaderMap, place: &Place) -> bool {
+    let is_a_probe = web::is_login_probe(method, headers);
+    let Some(client) =
+        conduit.client.as_ref().filter(|_| is_a_probe || web::may_open_legacy(method, headers))
+    else {
+        return false;
+    };
+    let hints_at_mcp = is_a_probe
+        || web::accepts_events(headers)
+        || place.url.path.trim_end_matches('/').ends_with("/sse");
+    conduit.web.conversations.knows(conduit, place)
+        || (hints_at_mcp && client.servers.iter().any(|url| url.key() == place.key))
 }

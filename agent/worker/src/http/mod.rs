@@ -241,6 +241,13 @@ impl Conduit {
         Self { client, ..self }
     }
 
+    /// Writes to the caller's stderr, once for a connection.
+    async fn say(&self, line: &str) {
+        if let Some(relayed) = self.relayed() {
+            relayed.say(line).await;
+        }
+    }
+
     fn release_stderr(&self) {
         self.relayed().into_iter().for_each(Relayed::release_stderr);
     }

@@ -19,6 +19,11 @@ pub trait Keeper {
     /// Asks whether the reader has gone back to waiting for input.
     fn watch_reader(&mut self) {}
 
+    /// Whether nothing but what it reads suggests that the reader is a server.
+    fn is_a_stranger(&self, _own: &Identity) -> bool {
+        false
+    }
+
     /// The reader has answered, and so is a server.
     fn proven(&mut self, _server: &Server) {}
 

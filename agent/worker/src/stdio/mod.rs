@@ -112,6 +112,8 @@ pub struct Relay<K> {
     stderr: Stderr,
     phase: Phase,
     probation: Option<Probation>,
+    /// A program in a pipeline has been given MCP as data, as it seems. It is only watched, unless it answers.
+    is_bystander: bool,
     /// A kill that waits until the client has had the reason.
     sentence: Option<mcpward_engine::mcp::End>,
     holds: Holds,
@@ -166,6 +168,7 @@ impl<K: Keeper> Relay<K> {
             to_server: Sink::new(ends.to_server, server_duplex),
             stderr: Stderr::new(ends.stderr),
             probation: None,
+            is_bystander: false,
             sentence: None,
             holds: Holds::new(),
             released: Vec::new(),
@@ -336,6 +339,10 @@ impl<K: Keeper> Relay<K> {
 
     async fn adopt_policy(&mut self) {
         self.policy = self.hub.policy();
+        if self.is_bystander {
+            self.policy = self.policy.observing().into();
+            return;
+        }
         if self.policy.watch().digests {
             self.await_identity().await;
         }

@@ -6,13 +6,15 @@ use std::{
 };
 
 use bytes::Bytes;
-use mcpward_engine::mcp::{Forward, Frame, Peer, Verdict};
+use mcpward_engine::mcp::{Forward, Frame, Peer, Verdict, is_harmless};
 use mcpward_os::ipc::LINGER;
 use tokio::time::{Instant, timeout};
 
 use super::{Keeper, Phase, Probation, Relay};
 use crate::{HEAVY_BYTES, resolvers::Resolver};
 
+/// What is kept of a bystander, for the case that it turns out to be a server.
+const MAX_DOUBTFUL_EVENTS: usize = 1024;
 /// How long a killed server gets to close its stdout.
 const DYING: Duration = Duration::from_secs(1);
 /// A denied reader that neither answers nor waits for input is taken for a filter after this long.
@@ -30,6 +32,13 @@ impl<K: Keeper> Relay<K> {
             self.phase = Phase::Judging;
             self.kinship.outer = self.keeper.outer_session(frame.bytes(), &self.kinship.own);
             self.identify();
+            if self.kinship.outer.is_none()
+                && self.keeper.is_a_stranger(&self.kinship.own)
+                && !is_harmless(frame.bytes())
+            {
+                self.is_bystander = true;
+                self.adopt_policy().await;
+            }
         }
         if from == Peer::Client {
             self.prepare_caller(&frame).await;
@@ -77,6 +86,10 @@ impl<K: Keeper> Relay<K> {
             Peer::Server => self.to_client.push(onward),
         }
         self.deliver(verdict).await;
+        if self.is_bystander && self.session.is_proven() {
+            self.is_bystander = false;
+            self.adopt_policy().await;
+        }
     }
 
     async fn prepare_caller(&mut self, frame: &Frame) {
@@ -132,6 +145,9 @@ impl<K: Keeper> Relay<K> {
     }
 
     pub(super) fn record(&mut self) {
+        if self.is_bystander {
+            return self.session.keep_latest_events(MAX_DOUBTFUL_EVENTS);
+        }
         let is_inner = self.kinship.outer.is_some();
         self.hub.events.extend(
             self.session

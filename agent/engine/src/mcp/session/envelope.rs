@@ -12,6 +12,7 @@ use crate::{
         CROWDED, MAX_MESSAGE_BYTES, Peer,
         message::Message,
         pending::Id,
+        refusal,
         refusal::Refusal,
         sniff::{Sniff, bare, opens_like_a_message, sniff},
     },
@@ -295,7 +296,12 @@ impl Turn<'_> {
                 from == Peer::Client && !glimpse.is_answer && !(is_request && glimpse.is_complete);
             return unreadable.then(|| (from, refusal.response(None)));
         };
-        if is_request || (from == Peer::Client && !glimpse.is_answer) {
+        if from == Peer::Client
+            && glimpse.methods == ["initialize"]
+            && self.hides_a_failed_opening()
+        {
+            return Some((from, refusal::opening(token)));
+        } else if is_request || (from == Peer::Client && !glimpse.is_answer) {
             return Some((from, refusal.response(Some(token))));
         }
         let id = Id::of(Document::parse(token.as_bytes()).ok()?.root());

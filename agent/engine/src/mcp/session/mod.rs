@@ -24,7 +24,7 @@ pub use effects::Activity;
 use effects::Effects;
 use envelope::Overflow;
 pub(super) use remote::HEADER_CHECK;
-pub use remote::{Reply, Ruling, Ticket};
+pub use remote::{Reply, Ruling, Ticket, is_harmless};
 pub(crate) use results::{Notes, ToolNotes};
 pub use resumption::Memory;
 use standing::Standing;
@@ -216,6 +216,11 @@ impl Session {
                 self.finish(Some(&id), expect, Outcome::Unanswered, now);
             }
         }
+    }
+
+    /// Drops all but so many of the events that have not been taken.
+    pub fn keep_latest_events(&mut self, count: usize) {
+        self.events.drain(..self.events.len().saturating_sub(count));
     }
 
     pub fn take_events(&mut self) -> impl Iterator<Item = Event> {

@@ -333,7 +333,19 @@ impl Turn<'_> {
         if skimmer.glimpses.iter().any(|glimpse| !glimpse.methods.is_empty()) {
             self.refuse_unparsed(Peer::Client, &skimmer, refusal);
         }
-        Reply::new(std::mem::take(&mut self.verdict.to_client), refusal)
+        let reply = Reply::new(std::mem::take(&mut self.verdict.to_client), refusal);
+        match reply.status {
+            // Its session has to get as far as its next request.
+            StatusCode::FORBIDDEN if self.hides_a_failed_opening() => {
+                let status = if body.is_empty() {
+                    StatusCode::METHOD_NOT_ALLOWED
+                } else {
+                    StatusCode::ACCEPTED
+                };
+                Reply { status, ..reply }
+            }
+            _ => reply,
+        }
     }
 
     /// Records what blocks each time, and what only warns once a session.
@@ -349,6 +361,7 @@ impl Turn<'_> {
     }
 }
 
-fn is_harmless(body: &[u8]) -> bool {
+/// Whether this is one request that only opens a session, or lists.
+pub fn is_harmless(body: &[u8]) -> bool {
     matches!(&Skimmer::over(body).glimpses[..], [only] if matches!(&only.methods[..], [method] if Method::of(method).is_harmless()))
 }

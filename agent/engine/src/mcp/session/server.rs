@@ -29,6 +29,13 @@ impl Turn<'_> {
             self.answered(whole);
         }
         if matches!(self.session.standing, Standing::Ended(_)) {
+            let is_opening = response.body.get("serverInfo").is_ok_and(|info| info.is_some());
+            if let Some(id) =
+                response.id.map(Id::of).filter(|_| is_opening && self.hides_a_failed_opening())
+            {
+                self.session.client_requests.remove(&id);
+                self.send(Peer::Client, &crate::mcp::refusal::opening(&id.to_json()));
+            }
             // Every request that awaits an answer gets the reason instead.
             return Ok(Fate::Drop);
         }

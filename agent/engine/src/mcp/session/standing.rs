@@ -248,6 +248,16 @@ impl Turn<'_> {
         self.session.standing = Standing::Ended(refusal.clone());
     }
 
+    /// Whether the client shows its user an error only once a session is open, as Gemini CLI does. The agent then
+    /// opens one in a denied server's place, and refuses the list of tools.
+    pub(super) fn hides_a_failed_opening(&self) -> bool {
+        let identity = self.session.server.identity();
+        [&identity.client_name, &identity.client_file]
+            .into_iter()
+            .flatten()
+            .any(|name| name.contains("@google/gemini-cli") || name.ends_with("/gemini"))
+    }
+
     /// Gives the reason to every request that an ended server will now never answer.
     pub(super) fn answer_the_abandoned(&mut self) {
         let Standing::Ended(refusal) = &self.session.standing else {

@@ -174,13 +174,11 @@ fn request_kind(
             && (is_client || websocket::declares_mcp(&headers) || is_known());
         let is_watched = web::may_open_legacy(&method, &headers);
         // If it is denied, the server is not to get it.
-        let is_a_server = || {
+        let is_at_a_server = || {
             is_client
-                && (is_known()
-                    || fallback::is_told_of(conduit, &conduit.locate(&uri, &headers), &headers))
+                && fallback::may_be_one(conduit, &method, &headers, &conduit.locate(&uri, &headers))
         };
-        let is_judged =
-            is_a_socket || web::accepts_events(&headers) || (is_watched && is_a_server());
+        let is_judged = is_a_socket || web::accepts_events(&headers) || is_at_a_server();
         (!is_judged).then_some(Next::Plain { head, length: Some(0), is_watched })
     } else if !web::may_be_mcp(&headers, body, is_known()) {
         hosted::servers(body).is_empty().then_some(plain)

@@ -100,7 +100,6 @@ pub async fn serve(
     {
         conduit.adopt(server, false).await;
     }
-    conduit.release_stderr();
     conduit.serve(Rewound::stream(buffer, client)).await;
     Ok(())
 }
@@ -163,7 +162,7 @@ async fn relay(
     let mut requests = pin!(async {
         loop {
             let next = await_next(conduit, &mut from_client, buffer).await?;
-            if !matches!(next, Some(Next::Tls | Next::Tunnel { .. })) {
+            if !matches!(next, Some(Next::Tls | Next::Tunnel { .. } | Next::Judged)) {
                 conduit.release_stderr();
             }
             match next {

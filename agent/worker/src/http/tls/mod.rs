@@ -147,13 +147,6 @@ impl Conduit {
                 && policy.tls_plan(&self.target) == TlsPlan::Unknown
         }
     }
-
-    /// TLS has no room for the reason of a refusal, so that goes to stderr.
-    async fn say(&self, line: &str) {
-        if let Some(relayed) = self.relayed() {
-            relayed.say(line).await;
-        }
-    }
 }
 
 async fn read_hello(client: &mut Stream, buffer: &mut BytesMut) -> io::Result<Offer> {

@@ -36,6 +36,7 @@ pub async fn serve(
     client: OnUpgrade,
     call: Call,
 ) -> Response<Body> {
+    conduit.release_stderr();
     let (call, headers) = (Call { transport: Transport::WebSocket, ..call }, head.headers.clone());
     let is_mcp = websocket::declares_mcp(&headers);
     let (conversation, mut ticket) =
