@@ -254,3 +254,52 @@ fn a_state_folder_of_format_1_opens_whole() {
     );
     assert!(scene.run("mcpward servers --state-dir state").success().contains("FileServer"));
 }
+
+#[test]
+fn a_state_folder_of_format_2_opens_whole() {
+    let scene = Scene::new(DENY_REMOVE);
+    fs::create_dir(scene.path("state")).unwrap();
+    let released = [
+        include_str!("../../agent/worker/src/store/migrations/1.sql"),
+        include_str!("../../agent/worker/src/store/migrations/2.sql"),
+        include_str!("../fixtures/state-2.sql"),
+    ];
+    let [migrated, original] = ["state/state.db", "original.db"]
+        .map(|name| rusqlite::Connection::open(scene.path(name)).unwrap());
+    [&migrated, &original]
+        .iter()
+        .for_each(|database| database.execute_batch(&released.concat()).unwrap());
+    assert!(verify(&scene, "").success().starts_with("state.db: 8 events, no change found"));
+    for (command, shown) in [
+        ("servers", "FileServer"),
+        ("approvals --all", "read_file"),
+        ("pins --json", "write_file"),
+        ("clients --json", "[]"),
+    ] {
+        assert!(
+            scene.run(&format!("mcpward {command} --state-dir state")).success().contains(shown),
+            "{command}"
+        );
+    }
+
+    let rows = |database: &rusqlite::Connection,
+                sql: &str,
+                width: usize|
+     -> Vec<Vec<rusqlite::types::Value>> {
+        let mut select = database.prepare(sql).unwrap();
+        select
+            .query_map([], |row| (0..width).map(|column| row.get(column)).collect())
+            .unwrap()
+            .map(Result::unwrap)
+            .collect()
+    };
+    for table in
+        "facts sightings uses sessions events contents pins approvals fleet spool spool_size chains"
+            .split(' ')
+    {
+        let sql = format!("SELECT * FROM {table}");
+        let width = original.prepare(&sql).unwrap().column_count();
+        let before = rows(&original, &sql, width);
+        assert!(!before.is_empty() && before == rows(&migrated, &sql, width), "{table}");
+    }
+}
