@@ -215,8 +215,12 @@ fn opening_tls(scanner: &mut Scanner, flow: &mut Flow, is_whole: bool) -> Action
         is_listed || settings.tls & tls::ALL != 0 || (settings.is_orphan != 0 && is_known());
     if is_named && settings.enforcing != 0 {
         Action::Withhold(if is_whole { reason::CERTAIN } else { reason::LATE })
-    } else if is_whole && clients::is_relayed(flow.origin.pid) {
-        // It was found to be a client after it had connected, or the connect gate could not take it.
+    } else if is_whole
+        && (clients::is_relayed(flow.origin.pid)
+            || (flow.origin.pid == 0 && settings.relays_clients()))
+    {
+        // It was found to be a client after it had connected, the connect gate could not take it, or it has
+        // waited since before this agent.
         Action::Withhold(reason::POSSIBLE)
     } else if tls_tap::greet(&packet, flow, is_named) {
         Action::Wait

@@ -92,6 +92,10 @@ fn a_client_older_than_the_agent_is_gated_or_else_under_host_rules() {
             && row["coverage"] == "opaque"
             && text(&row["reason"]).contains("restarted")
     });
+    host.run(&on_bun(json!([]), &url)).success();
+    host.row("clients", |row| {
+        row["coverage"] == "enforced" && row["to_restart"] == json!([unreadable.pid()])
+    });
     host.reload(BLOCK_ALL);
     host.scene.write("later", "");
     let finished = unreadable.finish();

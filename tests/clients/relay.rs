@@ -122,13 +122,21 @@ def serve(listener):
         peer.close()
 listener = socket.create_server(("127.0.0.1", 0))
 threading.Thread(target=serve, args=[listener], daemon=True).start()
-for said in b"ping", b"GET key\r\n", b"\0\1", b"SSH-2.0-x\r\n", b"EHLO a\r\n":
+for said in b"ping", b"GET key\r\n", b"\0\1", b"SSH-2.0-x\r\n", b"EHLO a\r\n", b"GET key", b"P", b"\x16", b"GET / HTTP/1.0\r\n":
     own = socket.create_connection(listener.getsockname())
     greeting = own.recv(6)
     own.sendall(said)
     print(own.getpeername() == listener.getsockname(), end=" ")
     own.shutdown(socket.SHUT_WR)
     print(greeting + own.makefile("rb").read())
+broken = socket.create_server(("127.0.0.1", 0))
+own, (peer, _) = socket.create_connection(broken.getsockname()), broken.accept()
+peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, b"\1" + bytes(7))
+peer.close()
+try:
+    own.recv(1)
+except ConnectionResetError:
+    print("reset")
 print(socket.socket().connect_ex(("127.0.0.1", int(sys.argv[1]))))
 "#;
     host.scene.write("app.py", script);
@@ -237,4 +245,106 @@ fn with_the_agent_down_only_hosts_that_serve_mcp_wait() {
     let finished = shell.finish();
     Host::on(cgroup, scene).end(Signal::TERM);
     assert_eq!((&*finished.stdout, finished.status), ("fine", 28));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_check_that_the_host_is_up_is_no_rejection() {
+    for ending in ["end", "destroy"] {
+        let host = Host::new(BLOCK_ALL);
+        let server = host.scene.listen("node odd_server.js tls");
+        let code = format!(
+            r#"
+import tls from "node:tls";
+import {{ once }} from "node:events";
+const socket = tls.connect({{ host: "localhost", port: {} }});
+await once(socket, "secureConnect");
+await once(socket.{ending}(), "close");
+await Bun.sleep(200);
+console.log(await (await fetch("{}", {{ method: "POST", body: {:?} }})).text());
+"#,
+            server.port,
+            server.https("/x"),
+            call(1, "remove_file", json!({}))
+        );
+        let shown = host.run(&format!("{} {}", bun(), host.app("app.mjs", &code))).success();
+        assert!(
+            shown.contains("Blocked by mcpward") && host.scene.ran().is_empty(),
+            "{ending}: {shown}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_javascript_client_that_pins_is_soon_left_alone() {
+    for (runtime, losses) in [("node".to_owned(), 1), (bun(), 2)] {
+        let host = Host::new(REMOVE);
+        let server = host.scene.listen("node odd_server.js tls");
+        let code = "import fs from 'node:fs';\nimport https from 'node:https';\nhttps.get(process.argv[2], {ca: fs.readFileSync('root.pem')}, (response) => response.pipe(process.stdout));";
+        let line =
+            format!("{runtime} {} {}", host.app("app.mjs", code), server.https("/?page=fine"));
+        (0..losses).for_each(|_| drop(host.run(&line)));
+        host.event("rejected the agent's certificate");
+        assert_eq!(host.run(&line).success(), "fine", "{runtime}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_python_clients_other_libraries_keep_their_own_settings() {
+    let host = Host::new(REMOVE);
+    let server = host.scene.listen("node odd_server.js tls");
+    let script = "import sys\nfrom pip._vendor import requests\nif 0:\n    import mcp.client.stdio\nown = requests.Session()\nown.verify = 'root.pem'\nprint(own.post(sys.argv[1], sys.argv[2]).text)";
+    host.scene.write("app.py", script);
+    for tool in ["remove_file", "write_file"] {
+        host.run(&format!(
+            "python app.py {} {}",
+            server.https("/x"),
+            quote(&call(1, tool, json!({})))
+        ));
+    }
+    assert_eq!(host.scene.ran(), ["write_file"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_server_that_renegotiates_for_a_certificate_costs_one_connection() {
+    let host = with_curl(REMOVE);
+    let code = r#"
+import fs from "node:fs";
+import https from "node:https";
+const pem = fs.readFileSync("server.pem");
+const serve = ({ socket }, response) => socket.renegotiate({ requestCert: true, rejectUnauthorized: false }, () => response.end("fine"));
+const server = https.createServer({ key: pem, cert: pem, maxVersion: "TLSv1.2" }, serve);
+server.listen(0, "127.0.0.1", () => console.log(server.address().port));
+"#;
+    host.scene.write("asks.mjs", code);
+    let server = host.scene.listen("node asks.mjs");
+    let fetch = || host.run(&format!("./client -sS -m 20 {}", server.https("/")));
+    assert_ne!(fetch().status, 28);
+    assert_eq!(fetch().success(), "fine");
+    host.event("asks for a client certificate");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_connection_that_waited_for_the_next_agent_is_judged() {
+    let host = with_curl(REMOVE);
+    let server = host.scene.listen("node odd_server.js tls");
+    let code = "for await (const body of console) console.log(await (await fetch('URL', {method: 'POST', body, keepalive: false})).text());";
+    let mut client = host.start(&format!(
+        "{} {}",
+        bun(),
+        host.app("app.mjs", &code.replace("URL", &server.https("/x")))
+    ));
+    client.ask(&initialize());
+    host.server(&server.https("/x"), "enforced");
+    let (cgroup, scene) = host.end(Signal::KILL);
+    client.send(&call(1, "remove_file", json!({})));
+    // By now TCP repeats the ClientHello only after seconds, so the next agent finds the connection idle.
+    std::thread::sleep(std::time::Duration::from_secs(7));
+    let host = Host::on(cgroup, scene);
+    assert_refused(&client.finish().json_lines()[0], DENIED);
+    assert_eq!(host.scene.ran(), [""; 0]);
 }

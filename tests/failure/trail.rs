@@ -269,7 +269,8 @@ fn a_state_folder_of_format_2_opens_whole() {
     [&migrated, &original]
         .iter()
         .for_each(|database| database.execute_batch(&released.concat()).unwrap());
-    assert!(verify(&scene, "").success().starts_with("state.db: 8 events, no change found"));
+    let verified = verify(&scene, "").success();
+    assert!(verified.starts_with("state.db: 8 events, intact"), "{verified}");
     for (command, shown) in [
         ("servers", "FileServer"),
         ("approvals --all", "read_file"),

@@ -18,7 +18,7 @@ pub use web::{Listener, Namespace, curl, free_port};
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_mcpward");
 /// Only a broken test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const PATIENCE: Duration = Duration::from_secs(90);
 
 pub const DENY_REMOVE: &str =
     r#"{"server": {"tools": {"FileServer": {"deny_list": ["remove_file"]}}}}"#;

@@ -75,6 +75,13 @@ impl Program {
         }
     }
 
+    /// Whether it speaks MCP through Python's SDK. That does not use `requests`, whose variable for roots
+    /// would override what the program and its children set for themselves.
+    pub fn uses_pythons_sdk(&self) -> bool {
+        self.runtime == Runtime::Python
+            && matches!(self.evidence, Some(Evidence::Sdk | Evidence::Package))
+    }
+
     pub fn version(&self) -> Option<&str> {
         let file = Some(base_name(&self.file))
             .filter(|name| name.starts_with(|c: char| c.is_ascii_digit()));

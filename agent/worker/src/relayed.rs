@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     io,
     net::SocketAddr,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{
         Arc, Mutex,
         atomic::{AtomicU64, Ordering},
@@ -98,7 +98,13 @@ impl Arrival {
         worker.web.spawn(client.into(), |client| async {
             let server =
                 server.map(|server| http::tune(TcpStream::from_std(server.into())?)).transpose()?;
-            http::front::serve(conduit, http::tune(client)?, server, first).await
+            let twin = client.as_fd().try_clone_to_owned()?;
+            let served = http::front::serve(conduit, http::tune(client)?, server, first).await;
+            // A stream that the server broke off must not look whole.
+            if served.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset) {
+                rustix::net::sockopt::set_socket_linger(twin, Some(Duration::ZERO))?;
+            }
+            served
         });
         Ok(())
     }

@@ -83,6 +83,7 @@ pub enum Unread {
     Rejected,
     OtherProtocol,
     Unanswered,
+    OtherLibrary,
 }
 
 impl Unread {
@@ -98,6 +99,9 @@ impl Unread {
             Self::ClientCertificate => "the server asks for a client certificate",
             Self::Rejected => "the client rejected the agent's certificate",
             Self::Unanswered => "the server did not finish a handshake with the agent",
+            Self::OtherLibrary => {
+                "the client uses a library for it that was not given trust in the agent's CA"
+            }
             Self::OtherProtocol => "the connection is not HTTP over TLS 1.2 or 1.3",
         }
     }
@@ -113,6 +117,9 @@ pub struct ClientProfile {
     pub user: Option<String>,
     /// A tap on its TLS library has shown its requests.
     pub is_readable: bool,
+    /// Its latest processes that started without trust, each with a time at which it ran, in seconds since 1970.
+    #[serde(default)]
+    pub untrusting: Vec<(u32, u64)>,
 }
 
 impl ClientProfile {

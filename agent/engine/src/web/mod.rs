@@ -1,5 +1,6 @@
 //! MCP over HTTP: where a server is, which requests are MCP, and event streams.
 
+pub mod hello;
 pub(crate) mod mirrors;
 mod patterns;
 mod recognise;

@@ -21,6 +21,7 @@ impl HostPattern {
         if text.contains("://") {
             return Ok(UrlPattern::parse(text)?.host());
         }
+        let text = text.strip_suffix(":*").unwrap_or(text);
         let with_port = text
             .rsplit_once(':')
             .filter(|_| text.parse::<IpAddr>().is_err() && !text.ends_with(']'));
@@ -142,14 +143,14 @@ impl UrlPattern {
     }
 
     fn has_client(&self, identity: &Identity) -> bool {
-        let file = identity.client_file.as_deref();
-        let names = [
-            identity.client.as_deref(),
-            identity.client_name.as_deref(),
-            file,
-            file.map(base_name),
-        ];
-        self.client.as_deref().is_none_or(|wanted| names.contains(&Some(wanted)))
+        let names = [&identity.client, &identity.client_name, &identity.client_file];
+        let is_called = |wanted: &str, name: &str| {
+            let spellings = [name, base_name(name), base_name(name).trim_end_matches(".exe")];
+            spellings.iter().any(|spelling| spelling.eq_ignore_ascii_case(wanted))
+        };
+        self.client
+            .as_deref()
+            .is_none_or(|wanted| names.into_iter().flatten().any(|name| is_called(wanted, name)))
     }
 
     /// For an entry that allows. Not every server resolves `..`, so that never leads to one.

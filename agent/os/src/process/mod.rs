@@ -167,3 +167,12 @@ pub fn stop_signals() -> nix::sys::signal::SigSet {
     use nix::sys::signal::Signal::{SIGTERM, SIGUSR2};
     SIGTERM | SIGUSR2
 }
+
+/// Whether the process that had this pid at that time, in seconds since 1970, still runs.
+pub fn is_running(pid: u32, time: u64) -> bool {
+    let started = || {
+        let ticks = Process::open(pid).ok()?.stat().ok()?.starttime;
+        Some(procfs::boot_time_secs().ok()? + ticks / procfs::ticks_per_second())
+    };
+    started().is_some_and(|started| started <= time + 1)
+}

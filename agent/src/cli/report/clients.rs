@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use mcpward_engine::inventory::Coverage;
+use mcpward_os::process::is_running;
 use mcpward_types::program::{Evidence, Runtime};
 use mcpward_worker::store::{clients::SeenClient, query::Query};
 use serde::Serialize;
@@ -27,6 +28,8 @@ struct Entry {
     files: BTreeSet<String>,
     first_seen: String,
     last_seen: String,
+    /// Its running processes that have no trust in the CA.
+    to_restart: BTreeSet<u32>,
     /// The most connections first.
     unread_hosts: Vec<Host>,
 }
@@ -77,6 +80,11 @@ fn entry(group: &[SeenClient]) -> Option<Entry> {
             .collect(),
         first_seen: timestamp(group.iter().map(|client| client.first_seen).min()?),
         last_seen: timestamp(latest.last_seen),
+        to_restart: profiles()
+            .flat_map(|profile| &profile.untrusting)
+            .filter(|(pid, time)| is_running(*pid, *time))
+            .map(|(pid, _)| *pid)
+            .collect(),
         unread_hosts,
     })
 }
@@ -102,6 +110,7 @@ pub fn list(source: &Source, json: bool) -> Result<()> {
             vec![
                 short(&entry.name, 40),
                 short(entry.version.as_deref().unwrap_or_default(), 20),
+                format!("{:?}", entry.runtime),
                 entry.coverage.coverage.word().into(),
                 entry.coverage.coverage_if_enforced.word().into(),
                 entry.last_seen.clone(),
@@ -110,11 +119,37 @@ pub fn list(source: &Source, json: bool) -> Result<()> {
             ]
         };
         let clients = table(
-            &["CLIENT", "VERSION", "COVERAGE", "IF ENFORCED", "LAST SEEN", "USERS", "WHY"],
+            &[
+                "CLIENT",
+                "VERSION",
+                "RUNTIME",
+                "COVERAGE",
+                "IF ENFORCED",
+                "LAST SEEN",
+                "USERS",
+                "WHY",
+            ],
             entries.iter().map(row),
         );
-        clients + &entries.iter().map(unread_hosts).collect::<String>()
+        clients
+            + &entries
+                .iter()
+                .map(to_restart)
+                .chain(entries.iter().map(unread_hosts))
+                .collect::<String>()
     })
+}
+
+fn to_restart(entry: &Entry) -> String {
+    let pids: Vec<_> = entry.to_restart.iter().map(u32::to_string).collect();
+    match &pids[..] {
+        [] => String::new(),
+        _ => format!(
+            "\nProcesses of {} that need a restart, or they will fail at hosts that an enforcing policy names: {}\n",
+            plain(&entry.name),
+            pids.join(", ")
+        ),
+    }
 }
 
 fn unread_hosts(entry: &Entry) -> String {

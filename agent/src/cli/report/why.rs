@@ -130,7 +130,8 @@ fn explanation(event: &Value, sightings: &[Sighting]) -> Explanation {
         ("redact_sensitive_arguments", _) => advice(format!("To send such data as it is, set `redact_sensitive_arguments: false` in {file}")),
         ("roles", _) => advice(format!("Give the caller a role that allows this, under `roles` and `bindings` in {file} or in the resolver")),
         ("loop_breaker", _) => advice("Make another call, or wait for the time that the reason gives".into()),
-        ("check_interception", _) => advice(
+        ("check_interception", _) if kind.starts_with("TLS") => advice("Do what the reason says; `mcpward clients` has more".into()),
+("check_interception", _) => advice(
             "Remove what the reason names. No policy entry lifts this while a rule enforces".into(),
         ),
         ("check_protocol" | "check_mirrored_headers", _) => {

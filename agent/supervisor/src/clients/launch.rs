@@ -72,7 +72,12 @@ fn examine(agent: &Agent, held: &mut Held, record: &Record) -> Result<Option<Arc
         with_java,
     };
     let given = agent.clients.provider.provide(&request).and_then(|provision| {
-        for (name, value) in &provision.change.variables {
+        let is_wanted = |(name, _): &&(String, String)| {
+            name != "REQUESTS_CA_BUNDLE"
+                || !program.uses_pythons_sdk()
+                || snapshot.subject.variable(name).is_some()
+        };
+        for (name, value) in provision.change.variables.iter().filter(is_wanted) {
             change.set(name, value);
         }
         change.java_options.clone_from(&provision.change.java_options);

@@ -52,6 +52,7 @@ fn try_settle(
         origin.network = sys::net::option(&socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE)?;
         origin.destination = socket.peer_addr()?.into();
         origin.gid = owner.status()?.fgid;
+        crate::clients::find(agent, &owner);
     }
     origin.pid = owner.pid();
     let mut route =

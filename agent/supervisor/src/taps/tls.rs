@@ -14,7 +14,7 @@ use std::{
 
 use aya::programs::uprobe::UProbeLink;
 use mcpward_common::{
-    flow::{Flow, Origin, stage},
+    flow::{Flow, Origin, RELAY_PORT, stage},
     tap::Greeting,
 };
 use mcpward_os::{
@@ -258,11 +258,12 @@ pub fn greeted(agent: &Arc<Agent>, greeting: &Greeting) {
     }
 }
 
-/// Probes a process that made its connections before the agent started.
+/// Probes a process that made its connections before the agent started. `dialled` has each network namespace's
+/// sockets, with whether the last agent's worker relays them.
 pub fn probe_older(
     agent: &Agent,
     process: &Process,
-    dialled: &mut HashMap<u64, HashSet<u64>>,
+    dialled: &mut HashMap<u64, HashMap<u64, bool>>,
 ) -> Option<()> {
     let namespace = rustix::fs::stat(process.path("ns/net")).ok()?.st_ino;
     let dialled = dialled.entry(namespace).or_insert_with(|| {
@@ -273,16 +274,14 @@ pub fn probe_older(
             with(TcpState::Listen).map(|entry| entry.local_address.port()).collect();
         with(TcpState::Established)
             .filter(|entry| !listening.contains(&entry.local_address.port()))
-            // One that the last agent's worker relays ends with that.
-            .filter(|entry| entry.remote_address.port() != mcpward_common::flow::RELAY_PORT)
-            .map(|entry| entry.inode)
+            .map(|entry| (entry.inode, entry.remote_address.port() == RELAY_PORT))
             .collect()
     });
     let mut has_dialled = false;
     for stream in process
         .streams()
         .take_while(|_| !dialled.is_empty())
-        .filter(|stream| stream.is_socket && dialled.contains(&stream.inode))
+        .filter(|stream| stream.is_socket && dialled.contains_key(&stream.inode))
     {
         has_dialled = true;
         if let Some(socket) = process
@@ -291,11 +290,16 @@ pub fn probe_older(
             .filter(|socket| agent.probes.network.flow(socket).is_none())
         {
             let origin = Origin { pid: process.pid(), ..Origin::default() };
-            let _ = agent.probes.network.set_tls(
-                &socket,
-                Flow { origin, stage: stage::OLDER, ..Flow::default() },
-                None,
-            );
+            // Both are gated, and a relayed one is not cut by a review, since it ends with that worker.
+            let _ = if dialled.get(&stream.inode) == Some(&true) {
+                agent.probes.network.set_stage(&socket, origin, stage::OLDER)
+            } else {
+                agent.probes.network.set_tls(
+                    &socket,
+                    Flow { origin, stage: stage::OLDER, ..Flow::default() },
+                    None,
+                )
+            };
         }
     }
     if has_dialled {

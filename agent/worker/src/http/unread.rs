@@ -147,7 +147,17 @@ impl Conduit {
     pub(super) fn client_profile(&self, is_readable: bool) -> Option<ClientProfile> {
         let (client, launch) = (self.client.as_ref()?, self.caller.actor()?);
         let (program, trust) = (client.program.clone(), client.trust.clone());
+        let now =
+            SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+        let untrusting = self
+            .caller
+            .pid
+            .filter(|_| trust == Trust::NotGiven)
+            .map(|pid| (pid, now))
+            .into_iter()
+            .collect();
         Some(ClientProfile {
+            untrusting,
             program,
             trust,
             uid: launch.uid,

@@ -121,6 +121,7 @@ impl Conduit {
         host: &Location,
         protocols: Vec<Vec<u8>>,
     ) -> (io::Result<(Stream, Option<Vec<u8>>)>, bool) {
+        let stream = self.watch_for_renegotiation(stream, host);
         let connector = &self.trust.as_ref().unwrap_or(&self.web.trust).connector;
         noting_requests(async {
             let name = ServerName::try_from(host.host.clone()).map_err(io::Error::other)?;

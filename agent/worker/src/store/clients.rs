@@ -31,6 +31,8 @@ pub struct UnreadHost {
     pub spared_until: Option<i64>,
 }
 
+const MAX_UNTRUSTING: usize = 64;
+
 /// The latest first. With a `viewer`, only that user's.
 pub fn list(database: &Connection, viewer: Option<u32>) -> Result<Vec<SeenClient>> {
     let mut hosts = database.prepare(
@@ -75,6 +77,14 @@ pub(super) fn note(
         .prepare_cached("SELECT profile FROM clients WHERE key = ?")?
         .query_one([&key], |row| json(row, 0))
         .optional()?;
+    let own = profile.untrusting.first().map(|(pid, _)| *pid);
+    let others =
+        earlier.iter().flat_map(|earlier| &earlier.untrusting).filter(|(pid, _)| Some(*pid) != own);
+    profile.untrusting.extend(
+        others
+            .filter(|(pid, _)| mcpward_os::process::Process::open(*pid).is_ok())
+            .take(MAX_UNTRUSTING),
+    );
     let has_evaded_the_tap =
         news.visit.as_ref().is_some_and(|visit| visit.unread == Unread::NoTrust);
     profile.is_readable |=

@@ -76,7 +76,9 @@ fn first(conduit: &Conduit, bytes: &[u8]) -> Next {
         return Next::Unclear;
     } else if bytes.starts_with(HTTP2_PREFACE) {
         return Next::Judged;
-    } else if bytes.starts_with(&[0x16]) {
+    } else if bytes == [0x16] {
+        return Next::Unclear;
+    } else if bytes.starts_with(&[0x16, 3]) {
         return if conduit.target.tls { Next::Foreign } else { Next::Tls };
     }
     let mut fields = [httparse::EMPTY_HEADER; MAX_HEADERS];

@@ -22,6 +22,8 @@ use super::{
 const SILENCE: Duration = Duration::from_millis(200);
 /// How long a start that could only be some rare method of HTTP waits for more.
 const WORD_WAIT: Duration = Duration::from_millis(20);
+/// An HTTP client sends at least this much of a request line at once, if it has so much.
+const SHORT_LINE: usize = 512;
 /// Tunnels within tunnels.
 const MAX_TUNNELS: usize = 4;
 
@@ -135,6 +137,13 @@ async fn await_next(
             word @ [_, ..] if conduit.client.is_some() && !opens_like_http(word) => {
                 (WORD_WAIT, Next::Foreign)
             }
+            line @ [_, ..]
+                if conduit.client.is_some()
+                    && !line.contains(&b'\n')
+                    && line.len() < SHORT_LINE =>
+            {
+                (SILENCE, Next::Foreign)
+            }
             head if head.ends_with(b"\r\n\r\n") => (BODY_WAIT, Next::Judged),
             _ => (Duration::MAX, Next::Unclear),
         };
@@ -182,7 +191,10 @@ async fn relay(
                     return copy(&mut from_client, &mut to_server).await.map(|()| None);
                 }
                 None => {
-                    if conduit.client.is_some() && !opens_like_http(buffer) {
+                    // Without a body, it calls no tool.
+                    if conduit.client.is_some()
+                        && !(opens_like_http(buffer) && buffer.contains(&b'{'))
+                    {
                         to_server.write_all_buf(buffer).await?;
                     }
                     return to_server.shutdown().await.map(|()| None);

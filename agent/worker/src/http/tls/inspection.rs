@@ -13,6 +13,7 @@ use mcpward_engine::{
     web::Location,
 };
 use mcpward_os::{ipc::Favour, lock};
+use mcpward_types::program::Runtime;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::sync::OnceCell;
 
@@ -39,6 +40,8 @@ const DOUBTFUL_RESPITE: Duration = Duration::from_secs(600);
 #[derive(Clone)]
 enum Lesson {
     Accepted,
+    /// It has dropped one connection without a word.
+    Doubted,
     Rejected {
         until: SystemTime,
     },
@@ -102,6 +105,10 @@ impl Conduit {
         }
     }
 
+    fn runs_on(&self, runtime: Runtime) -> bool {
+        self.client.as_ref().is_some_and(|client| client.program.runtime == runtime)
+    }
+
     /// Returns why this host is left alone for now.
     pub(in crate::http) fn spared(&self, host: &Location) -> Option<Unread> {
         let now = SystemTime::now();
@@ -114,6 +121,23 @@ impl Conduit {
             }
             _ => None,
         }
+    }
+
+    /// Has a later request for a client certificate end the stream, and this host be left alone from then on.
+    pub(in crate::http) fn watch_for_renegotiation(
+        &self,
+        stream: Stream,
+        host: &Location,
+    ) -> Stream {
+        let key = self.client_profile(false).map(|profile| (profile.key(), host.authority()));
+        let (web, roots) =
+            (self.web.clone(), self.client.as_ref().map(|client| client.roots.clone()));
+        super::renegotiation::watch(stream, move || {
+            if let Some((key, roots)) = key.zip(roots) {
+                let (why, until) = (Unread::ClientCertificate, SystemTime::now() + CLIENT_RESPITE);
+                lock(&web.inspections.lessons).put(key, Lesson::Failed { why, roots, until });
+            }
+        })
     }
 
     /// Returns what the client trusts by itself, and `with_ours` what the agent does too.
@@ -139,6 +163,8 @@ impl Conduit {
         offer: &Offer,
     ) -> Result<Verified, Unread> {
         if let Some(why) = self.spared(host) {
+            self.opaque(host, Some(why))
+                .with(|session, policy, now| session.report_unread(policy, why, now));
             return Err(why);
         }
         self.trust = self.client_trust(false).await.ok();
@@ -201,6 +227,10 @@ impl Conduit {
         let respite = match self.lesson(host) {
             _ if is_certain => CLIENT_RESPITE,
             Some(Lesson::Accepted) => return,
+            // A check that the host is up looks the same, and must not leave a server unjudged. Node stays gated.
+            None | Some(Lesson::Failed { .. }) if !self.runs_on(Runtime::Node) => {
+                return self.learn(host, Lesson::Doubted);
+            }
             Some(Lesson::Rejected { until }) if until < SystemTime::now() => CLIENT_RESPITE,
             _ => DOUBTFUL_RESPITE,
         };

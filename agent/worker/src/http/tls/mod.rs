@@ -2,6 +2,7 @@
 
 mod inspection;
 mod passthrough;
+mod renegotiation;
 mod termination;
 
 use std::{io, time::Duration};
@@ -9,8 +10,9 @@ use std::{io, time::Duration};
 use bytes::BytesMut;
 use mcpward_common::hello::{self, Hello};
 use mcpward_engine::{
+    client::Unread,
     policy::Policy,
-    web::{Location, TlsPlan},
+    web::{Location, TlsPlan, hello::offers_late_authentication},
 };
 use rustls::server::Acceptor;
 use tokio::{io::AsyncReadExt, time::timeout};
@@ -62,6 +64,12 @@ pub async fn open(
         TlsPlan::Terminate => Ok(None),
         // Only a request can be given the reason.
         TlsPlan::Inspect if is_unnamed && conduit.is_denied_unknown_hosts(&policy) => Ok(None),
+        TlsPlan::Inspect
+            if conduit.client.as_ref().is_some_and(|client| client.program.uses_pythons_sdk())
+                && offers_late_authentication(&buffer) =>
+        {
+            Err(Unread::OtherLibrary)
+        }
         TlsPlan::Inspect => conduit.verify(&host, &offer).await.map(Some),
         _ => Err(policy.why_unread(&host)),
     };

@@ -77,8 +77,8 @@ pub async fn shake_hands(
     };
     let mut first = BytesMut::with_capacity(4096);
     match timeout(REJECTION_WINDOW, plain.read_buf(&mut first)).await {
-        Ok(Ok(0)) => Ok(Handshake::Rejected { is_certain: false }),
         Ok(Err(error)) => Ok(rejection(&error)),
+        // One that closes in good order has only tried the host.
         Ok(Ok(_)) | Err(_) => {
             let mut trusting = lock(&conduit.web.certificates.trusting);
             if trusting.len() == MAX_TRUSTING {
