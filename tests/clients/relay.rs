@@ -332,16 +332,18 @@ server.listen(0, "127.0.0.1", () => console.log(server.address().port));
 fn a_connection_that_waited_for_the_next_agent_is_judged() {
     let host = with_curl(REMOVE);
     let server = host.scene.listen("node odd_server.js tls");
-    let code = "for await (const body of console) console.log(await (await fetch('URL', {method: 'POST', body, keepalive: false})).text());";
+    let code = "for await (const name of console) if (name) console.log(await (await fetch('URL', {method: 'POST', body: await Bun.file(name).text(), keepalive: false})).text());";
     let mut client = host.start(&format!(
         "{} {}",
         bun(),
         host.app("app.mjs", &code.replace("URL", &server.https("/x")))
     ));
-    client.ask(&initialize());
+    host.scene.write("first", &initialize());
+    host.scene.write("second", &call(1, "remove_file", json!({})));
+    client.ask("first");
     host.server(&server.https("/x"), "enforced");
     let (cgroup, scene) = host.end(Signal::KILL);
-    client.send(&call(1, "remove_file", json!({})));
+    client.send("second");
     // By now TCP repeats the ClientHello only after seconds, so the next agent finds the connection idle.
     std::thread::sleep(std::time::Duration::from_secs(7));
     let host = Host::on(cgroup, scene);
