@@ -347,6 +347,6 @@ fn a_connection_that_waited_for_the_next_agent_is_judged() {
     // By now TCP repeats the ClientHello only after seconds, so the next agent finds the connection idle.
     std::thread::sleep(std::time::Duration::from_secs(7));
     let host = Host::on(cgroup, scene);
-    assert_refused(&client.finish().json_lines()[0], DENIED);
+    assert_refused(&client.receive(), DENIED);
     assert_eq!(host.scene.ran(), [""; 0]);
 }
