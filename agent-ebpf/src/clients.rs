@@ -69,7 +69,7 @@ pub fn launched(record: &mut Launch, is_listed: bool) -> Option<u32> {
     let (namespace, mounts) = task.mounts()?;
     let has_moved = inherited != 0 && inherited != namespace && inherited != mounts;
     record.mounts = if has_moved { mounts } else { namespace };
-    let is_unexamined = is_listed || BYSTANDERS.get_ptr(&record.executable).is_none();
+    let is_unexamined = is_listed || BYSTANDERS.get_ptr(record.executable).is_none();
 
     Some(u32::from(is_unexamined) * Launch::UNEXAMINED + u32::from(has_moved) * Launch::MOVED)
 }
