@@ -268,7 +268,7 @@ STEPS = [
     (the_deb_installs_and_observes, True),
     (it_enforces, True),
     (https_is_judged_with_no_set_up, True),
-    (a_clients_stream_outlives_a_restart, False),
+    (a_clients_stream_outlives_a_restart, True),
     (the_doctor_is_content, False),
     (https_is_judged_once_the_ca_is_installed, False),
     (sessions_outlive_the_worker, False),
